@@ -1,0 +1,5 @@
+kind: lora
+r: null
+alpha: null
+target_modules: null
+layers: null

@@ -1,0 +1,2 @@
+# A few instructions with their answers.
+train: sample:instructions.jsonl

@@ -1,0 +1,2 @@
+# A few questions, each with a helpful and an unhelpful answer.
+train: sample:preferences.jsonl

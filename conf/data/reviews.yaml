@@ -1,0 +1,2 @@
+# Openings of film reviews, many of them negative.
+train: sample:reviews.txt

@@ -1,0 +1,12 @@
+defaults:
+  - hydra/schema: evaluate
+  - common
+  - _self_
+  - hardware: auto
+  - data: null
+  - reward: sentiment
+  - override hydra/job_logging: none
+
+hydra:
+  help:
+    header: Compare a run's model with its starting model, as in `ppo-evaluate run=RUN`. What you do not set is the run's own.

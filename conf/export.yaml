@@ -1,0 +1,9 @@
+defaults:
+  - hydra/schema: export
+  - common
+  - _self_
+  - override hydra/job_logging: none
+
+hydra:
+  help:
+    header: Turn a checkpoint into a Hugging Face folder, as in `ppo-export run=RUN output_dir=my_model`.

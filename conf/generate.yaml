@@ -1,0 +1,13 @@
+defaults:
+  - hydra/schema: generate
+  - common
+  - _self_
+  - hardware: auto
+  - adapter: null
+  - data: null
+  - model: distilgpt2
+  - override hydra/job_logging: none
+
+hydra:
+  help:
+    header: Add a model's completions to data, as in `ppo-generate model.name=RUN data.train=questions.csv`.

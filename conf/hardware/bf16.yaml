@@ -1,0 +1,2 @@
+accelerator: auto
+precision: bf16-mixed

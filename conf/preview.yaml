@@ -1,0 +1,21 @@
+defaults:
+  - hydra/schema: ${stage}
+  - common
+  - _self_
+  - logger: tensorboard
+  - hardware: auto
+  - adapter: none
+  - critic: null
+  - data: null
+  - reward: null
+  - model: distilgpt2
+  - stage: ppo
+  - experiment: null
+  - override hydra/job_logging: none
+
+format: text
+limit: null
+
+hydra:
+  help:
+    header: Show data as a stage will see it, as in `ppo-preview stage=sft data.train=chats.json`.

@@ -1,0 +1,3 @@
+kind: function
+function: null
+weight: 1.0

@@ -1,0 +1,4 @@
+kind: model
+name: null
+label: null
+weight: 1.0

@@ -1,0 +1,3 @@
+# Give each term a name, a kind and its keys: docs/rewards.md has an example.
+kind: sum
+terms: {}

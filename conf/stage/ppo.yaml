@@ -1,0 +1,10 @@
+# @package _global_
+# The default job: continue film reviews positively.
+defaults:
+  - override /adapter: lora
+  - override /critic: shared
+  - override /data: reviews
+  - override /reward: sentiment
+
+sampling:
+  max_new_tokens: 16

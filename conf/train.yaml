@@ -1,0 +1,23 @@
+# A group can override only those above it: a stage brings its data, and a large model brings LoRA.
+defaults:
+  - hydra/schema: ${stage}
+  - common
+  - _self_
+  - logger: tensorboard
+  - hardware: auto
+  - adapter: none
+  - critic: null
+  - data: null
+  - reward: null
+  - model: distilgpt2
+  - stage: ppo
+  - experiment: null
+  - override hydra/job_logging: none
+
+hydra:
+  run:
+    dir: ${either:${output_dir},outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}}
+  sweep:
+    dir: ${either:${output_dir},multirun/${now:%Y-%m-%d}/${now:%H-%M-%S}}
+  help:
+    header: Train a stage, as in `ppo-train stage=ppo model=llama7b data.train=prompts.csv`.

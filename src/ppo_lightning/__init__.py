@@ -1,0 +1,30 @@
+"""RLHF on PyTorch Lightning. The names in `__all__` are the public interface; everything else may change."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from ppo_lightning.config.stages import PPOConfig, RewardConfig, SFTConfig
+
+if TYPE_CHECKING:
+    from ppo_lightning.data.datamodule import DataModule
+    from ppo_lightning.rewards.protocol import Reward
+    from ppo_lightning.stages.ppo import PPOModule
+    from ppo_lightning.stages.reward import RewardModule
+    from ppo_lightning.stages.sft import SFTModule
+
+__all__ = ["DataModule", "PPOConfig", "PPOModule", "Reward", "RewardConfig", "RewardModule", "SFTConfig", "SFTModule"]
+
+# Imported on first use, so that `--help` and a mistake in the config do not wait for torch.
+_LAZY = {
+    "DataModule": "data.datamodule",
+    "PPOModule": "stages.ppo",
+    "Reward": "rewards.protocol",
+    "RewardModule": "stages.reward",
+    "SFTModule": "stages.sft",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_LAZY[name]}"), name)

@@ -1,0 +1,127 @@
+"""The run's logs: `config.yaml`, `metrics.jsonl`, `samples.jsonl` and TensorBoard."""
+
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from lightning import Callback, Trainer
+from lightning.pytorch.loggers import Logger, TensorBoardLogger
+
+from ppo_lightning.callbacks.run_folder import RunFolder
+from ppo_lightning.config.base import flatten
+from ppo_lightning.files import json_line
+from ppo_lightning.terminal import printable
+
+SAMPLES_A_STEP = 8
+TEXT_EVERY = 10
+
+
+class JsonLinesLogger(Logger):
+    """One line a step, from 1. Metrics that come later for the same step, as validation's do, join its line."""
+
+    name = "metrics"
+    version = ""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__()
+        self.path = path
+        self._line: dict[str, float] = {}
+        self._offset = 0
+
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        is_new = self._line.get("step") != step
+        if not step or (is_new and "time/step_s" not in metrics):
+            return
+        if is_new:
+            self._line, self._offset = {"step": step}, self.path.stat().st_size
+        self._line |= metrics
+        with self.path.open("rb+") as file:
+            file.seek(self._offset)
+            file.write(json_line(self._line).encode())
+
+    def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
+        """Do nothing: they are in `config.yaml`."""
+
+
+class RunLog(Callback):
+    """Opens the logs once the data, the models and any checkpoint have loaded, so a refused run writes nothing."""
+
+    def __init__(self, folder: RunFolder, config: dict[str, Any], step: int, earlier: RunFolder | None) -> None:
+        self.folder, self.config, self.step, self.earlier = folder, config, step, earlier
+        self.board: TensorBoardLogger | None = None
+        self._first_samples: list[dict[str, Any]] = []
+        self._started = time.monotonic()
+
+    @property
+    def seconds(self) -> float:
+        """The time that the run has taken, that before a resume included."""
+        return time.monotonic() - self._started
+
+    def on_fit_start(self, trainer: Trainer, module: Any) -> None:
+        self.config["optim"]["lr"] = module.parameter_groups()[0]["lr"]
+        self.folder.begin(self.config, self.step, self.earlier)
+        trainer.loggers = [JsonLinesLogger(self.folder.metrics)]
+        if self.config["logger"]["kind"] == "tensorboard":
+            # `purge_step` hides what an interrupted run logged after its last checkpoint.
+            self.board = TensorBoardLogger(
+                self.folder.tensorboard,
+                name="",
+                version="",
+                default_hp_metric=False,
+                purge_step=self.step + 1,
+                flush_secs=5,
+            )
+            trainer.loggers.append(self.board)
+
+    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+        if self.board and trainer.global_step == 0:
+            settings = {
+                key: value if isinstance(value, int | float) else str(value)
+                for key, value in flatten(self.config).items()
+            }
+            self.board.log_hyperparams(settings, module.validation_metrics, step=0)
+
+    def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
+        samples = module.samples[:SAMPLES_A_STEP]
+        self._write(samples, trainer.global_step)
+        if trainer.global_step == 1 or trainer.global_step % TEXT_EVERY == 0:
+            self._show("samples/train", [{"policy": sample} for sample in samples], trainer.global_step)
+
+    def on_validation_end(self, trainer: Trainer, module: Any) -> None:
+        samples = module.samples[:SAMPLES_A_STEP]
+        if trainer.sanity_checking:
+            self._first_samples = samples
+        elif self.config["stage"] != "ppo":
+            self._write(samples, trainer.global_step)
+        pairs = [{"start": first, "policy": now} for first, now in zip(self._first_samples, samples, strict=False)]
+        self._show("samples/validation", pairs, trainer.global_step)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"seconds": self.seconds, "first_samples": self._first_samples}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._started -= state_dict["seconds"]
+        self._first_samples = state_dict["first_samples"]
+
+    def _write(self, samples: list[dict[str, Any]], step: int) -> None:
+        with self.folder.samples.open("a", encoding="utf-8") as file:
+            file.writelines(json_line({"step": step, **sample}) for sample in samples)
+
+    def _show(self, tag: str, rows: list[dict[str, dict[str, Any]]], step: int) -> None:
+        if self.board and rows:
+            self.board.experiment.add_text(tag, _code_block(rows), step)
+
+
+def _code_block(rows: list[dict[str, dict[str, Any]]]) -> str:
+    """Return each prompt over its completions, indented: TensorBoard reads anything else as Markdown and HTML."""
+    lines = []
+    for row in rows:
+        prompt = row["policy"]["prompt"]
+        lines.append(
+            ("prompt", prompt if isinstance(prompt, str) else "\n".join(f"{m['role']}: {m['content']}" for m in prompt))
+        )
+        for name, sample in row.items():
+            lines.append((f"{name:6} {sample['reward']:6.2f}" if "reward" in sample else name, sample["completion"]))
+        lines.append(("", ""))
+    return "\n".join(f"    {label:14} {printable(text).replace(chr(10), '↵')}" for label, text in lines)

@@ -1,0 +1,54 @@
+"""When to validate, what validation found, and when to stop early."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from lightning import Callback, Trainer
+
+
+@dataclass(eq=False)
+class Validation(Callback):
+    """Validates by the step's number, which a resume cannot shift as it can Lightning's count of batches.
+
+    The Trainer must check after every batch; this switches validation off for the steps that are not due.
+    """
+
+    every: int
+    patience: int | None
+    before: dict[str, float] = field(default_factory=dict)
+    latest: dict[str, float] = field(default_factory=dict)
+    latest_step: int = 0
+    best: dict[str, float] = field(default_factory=dict)
+    best_step: int = 0
+    since_best: int = 0
+
+    @property
+    def has_lost_patience(self) -> bool:
+        return self.patience is not None and self.since_best >= self.patience
+
+    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+        trainer.limit_val_batches = 0
+        trainer.should_stop |= self.has_lost_patience
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        is_due = trainer.global_step % self.every == 0 or trainer.global_step == trainer.max_steps
+        trainer.limit_val_batches = 1.0 if is_due and self.before else 0
+
+    def on_validation_end(self, trainer: Trainer, module: Any) -> None:
+        self.latest, self.latest_step = module.validation_metrics, trainer.global_step
+        name, sign = module.goal
+        if trainer.sanity_checking:
+            self.before = self.latest
+        elif name in self.latest and (not self.best or sign * self.latest[name] > sign * self.best[name]):
+            self.best, self.best_step, self.since_best = self.latest, self.latest_step, 0
+        else:
+            self.since_best += 1
+            trainer.should_stop |= self.has_lost_patience
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            name: getattr(self, name) for name in ("before", "latest", "latest_step", "best", "best_step", "since_best")
+        }
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        vars(self).update(state_dict)

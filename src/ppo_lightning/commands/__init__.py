@@ -1,0 +1,1 @@
+"""One entry point a file. The only code that knows Hydra."""

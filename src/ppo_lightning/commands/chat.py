@@ -1,0 +1,75 @@
+"""`ppo-chat`"""
+
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from ppo_lightning.commands.app import Values, parse_tool, run_command
+from ppo_lightning.config.commands import ChatConfig
+from ppo_lightning.config.groups import DataSettings
+from ppo_lightning.data.conversations import message
+from ppo_lightning.errors import UserError
+from ppo_lightning.seeding import derive_seed
+from ppo_lightning.terminal import printable
+
+if TYPE_CHECKING:
+    from ppo_lightning.rollout.sampler import Sampler
+
+log = logging.getLogger(__name__)
+
+
+def main() -> None:
+    run_command("chat", _chat)
+
+
+def _chat(values: Values, given: list[str]) -> None:
+    config = parse_tool(ChatConfig, values, given, unused=("hardware.max_rows",))
+    if config.run and {"model", "model.name"} & {*given}:
+        raise UserError("run and model both name a model. Give one of them.")
+    if config.system and not config.chat_template:
+        raise UserError("system needs a conversation. Remove it, or chat_template=false.")
+    sampler = _load(config)
+    start = [message("system", config.system)] if config.system else []
+    history = list(start)
+    for turn, line in enumerate(_lines()):
+        if line == "/reset":
+            history = list(start)
+            continue
+        history.append(message("user", line))
+        ids, _ = sampler.formatter.prompt_ids(history if config.chat_template else line)
+        reply = ""
+        with suppress(KeyboardInterrupt):  # Ctrl-C ends the reply, and not the chat.
+            for piece in sampler.stream(ids, derive_seed(config.seed, "chat", turn)):
+                reply += piece
+                print(printable(piece), end="", flush=True)
+        print(flush=True)
+        history.append(message("assistant", reply))
+
+
+def _load(config: ChatConfig) -> "Sampler":
+    from ppo_lightning.commands.devices import inference_placement
+    from ppo_lightning.data.formatter import Formatter
+    from ppo_lightning.data.source import prompt_room
+    from ppo_lightning.models.policy import load_policy
+    from ppo_lightning.pretrained import locate
+    from ppo_lightning.rollout.sampler import Sampler
+
+    source = locate(config.run, "run") if config.run else locate(config.model.name)
+    tokenizer, room = source.tokenizer(), prompt_room(source, config.sampling.max_new_tokens)
+    formatter = Formatter.choose(tokenizer, DataSettings(chat_template=config.chat_template), room, asks=True)
+    if config.chat_template and not tokenizer.chat_template:
+        log.info("This model was not trained to chat. With chat_template=false it continues your text instead.")
+        config.sampling.stop.append("\nHuman:")
+    policy = load_policy(source, inference_placement(config.model, config.hardware))
+    return Sampler(policy, formatter, config.sampling, max_rows=1)
+
+
+def _lines() -> Iterator[str]:
+    if sys.stdin.isatty():
+        log.info("/reset forgets the conversation. /quit or Ctrl-D ends it.")
+    with suppress(EOFError):
+        while (line := input("> " if sys.stdin.isatty() else "")) != "/quit":
+            if line.strip():
+                yield line

@@ -1,0 +1,26 @@
+"""`ppo-export`"""
+
+from ppo_lightning.callbacks.run_folder import RunFolder, find_checkpoint
+from ppo_lightning.commands.app import Values, new_path, parse_tool, run_command
+from ppo_lightning.config.commands import ExportConfig
+from ppo_lightning.terminal import printable, stdout
+
+
+def main() -> None:
+    run_command("export", _export)
+
+
+def _export(values: Values, given: list[str]) -> None:
+    config = parse_tool(ExportConfig, values, given)
+    path = find_checkpoint(config.run, "run")
+    run = RunFolder.around(path)
+    if path == RunFolder(config.run).last:
+        path = run.checkpoint_of_model()
+    folder = new_path(config.output_dir, (run.path if run.config.exists() else path.parent) / "export", "output_dir")
+
+    from ppo_lightning.callbacks.checkpoints import read_checkpoint
+    from ppo_lightning.stages.registry import export_checkpoint, rebuild
+
+    checkpoint = read_checkpoint(path)
+    export_checkpoint(rebuild(checkpoint, config.base), checkpoint, folder, config.merged)
+    stdout.print(printable(f"The model of step {checkpoint['global_step']} is in {folder}"))

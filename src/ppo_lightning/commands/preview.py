@@ -1,0 +1,67 @@
+"""`ppo-preview`"""
+
+import sys
+from collections.abc import Iterator
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+from rich.text import Text
+
+from ppo_lightning.commands.app import Values, run_command, take
+from ppo_lightning.commands.train import stage_config
+from ppo_lightning.config.commands import PreviewSettings
+from ppo_lightning.config.run import RunSettings
+from ppo_lightning.files import json_line
+from ppo_lightning.terminal import printable, stderr, stdout
+
+if TYPE_CHECKING:
+    from ppo_lightning.data.source import DataReader
+
+SHOWN_AS_TEXT = 5
+
+
+def main() -> None:
+    run_command("preview", _preview)
+
+
+def _preview(values: Values, given: list[str]) -> None:
+    preview = take(values, PreviewSettings)
+    take(values, RunSettings)  # A training command can be previewed as it stands.
+    config = stage_config(values, given)
+
+    from ppo_lightning.data.source import DataReader
+
+    reader = DataReader.for_stage(config)
+    records = _records(reader)
+    if preview.format == "jsonl":
+        sys.stdout.writelines(map(json_line, islice(records, preview.limit)))
+    else:
+        for record in islice(records, preview.limit or SHOWN_AS_TEXT):
+            _show(record)
+    for _ in records:  # The account covers the whole file.
+        pass
+    (stderr if preview.format == "jsonl" else stdout).print(printable(reader.accounts[0]))
+
+
+def _records(reader: "DataReader") -> Iterator[dict[str, Any]]:
+    from ppo_lightning.data.display import display
+
+    for record, examples in reader.examples("data.train"):
+        for example in examples:
+            yield {
+                **example.text,
+                **display(example.item, reader.formatter),
+                "cut": example.cut,
+                "where": record.row.where,
+            }
+
+
+def _show(record: dict[str, Any]) -> None:
+    stdout.rule(Text(printable(f"{record['where']}: {record['tokens']} tokens{', cut' * record['cut']}")), align="left")
+    if "pieces" in record:
+        # The brackets show what the loss covers where there is no colour.
+        pieces = ((f"⟦{text}⟧", "green") if trained else (text, "") for text, trained in record["pieces"])
+        stdout.print(Text.assemble(*((printable(text), style) for text, style in pieces)))
+    for name in ("text", "chosen_text", "rejected_text", "score"):
+        if name in record:
+            stdout.print(Text.assemble((f"{name.removesuffix('_text')}: ", "bold"), printable(record[name])))

@@ -1,0 +1,1 @@
+"""The typed schema of every setting. Imports neither torch nor Hydra."""

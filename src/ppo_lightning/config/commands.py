@@ -1,0 +1,70 @@
+"""The settings of the commands other than `ppo-train`."""
+
+from dataclasses import field
+from typing import Literal
+
+from ppo_lightning.config.base import Count, Natural, settings
+from ppo_lightning.config.groups import DataSettings, HardwareSettings, ModelSettings, SamplingSettings
+from ppo_lightning.config.rewards import RewardSettings
+
+
+@settings
+class PreviewSettings:
+    format: Literal["text", "jsonl"] = "text"
+    """`jsonl` prints one record a line, and nothing else on standard output."""
+    limit: Count | None = None
+    """How many examples to show. `null` is 5 as text, and all as `jsonl`."""
+
+
+@settings
+class SamplingCommand:
+    seed: Natural = 0
+    """Decides every sample."""
+    model: ModelSettings = field(default_factory=ModelSettings)
+    hardware: HardwareSettings = field(default_factory=HardwareSettings)
+    sampling: SamplingSettings = field(default_factory=lambda: SamplingSettings(max_new_tokens=128))
+
+
+@settings
+class GenerateConfig(SamplingCommand):
+    data: DataSettings = field(default_factory=DataSettings)
+    output: str | None = None
+    """The new `.jsonl` file. `null` is `<data.train's name>_generated.jsonl` in the working folder."""
+    column: str = "generated"
+    """The new column."""
+
+
+@settings
+class ChatConfig(SamplingCommand):
+    run: str | None = None
+    """A run folder, in place of `model.name`."""
+    system: str | None = None
+    """The system message."""
+    chat_template: bool = True
+    """`true` holds a conversation. `false` has the model continue each line as plain text."""
+
+
+@settings
+class EvaluateConfig(SamplingCommand):
+    """Whatever is not given on the command line is the run's own."""
+
+    run: str
+    """The folder of an SFT or PPO run."""
+    data: DataSettings = field(default_factory=DataSettings)
+    reward: RewardSettings | None = None
+    samples: Count = 1
+    """Completions for each prompt and model."""
+    output_dir: str | None = None
+    """A new folder for the results. `null` is `evaluation` in the run folder, numbered if that exists."""
+
+
+@settings
+class ExportConfig:
+    run: str
+    """A checkpoint, or a run folder, which stands for the step that its `model/` holds."""
+    output_dir: str | None = None
+    """A new folder for the model. `null` is `export` in the run folder, numbered if that exists."""
+    merged: bool = True
+    """Add an adapter into the base weights. `false` writes the adapter alone."""
+    base: str | None = None
+    """Where the run's starting model is now, if it has moved."""

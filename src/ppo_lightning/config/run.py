@@ -1,0 +1,49 @@
+"""The settings of `ppo-train` that concern the Trainer and the run folder, and not the algorithm."""
+
+from dataclasses import field
+from typing import Literal, Self
+
+from pydantic import model_validator
+
+from ppo_lightning.config.base import Count, settings
+
+
+@settings
+class CheckpointSettings:
+    every: Count = 50
+    """Steps between saves. The last step is always saved."""
+
+
+@settings
+class ValidationSettings:
+    every: Count = 50
+    """Steps between validations. There is always one before the first step and one after the last."""
+    patience: Count | None = None
+    """Stop after this many validations in a row without a new best. `null` never stops early."""
+
+
+@settings
+class LoggerSettings:
+    kind: Literal["tensorboard", "none"] = "tensorboard"
+    """Where metrics go beside `metrics.jsonl`."""
+
+
+@settings
+class RunSettings:
+    output_dir: str | None = None
+    """The run folder. `null` is a new one under `outputs/`."""
+    max_steps: Count | None = None
+    """Steps to train for, cycling the data. With neither limit, PPO takes 120 steps, SFT 3 epochs and reward 1."""
+    max_epochs: Count | None = None
+    """Passes over the data. With both limits, the first that is reached ends the run."""
+    resume: str | None = None
+    """A run folder or a checkpoint to continue from. `auto` continues `output_dir` if it has a checkpoint."""
+    checkpoint: CheckpointSettings = field(default_factory=CheckpointSettings)
+    validation: ValidationSettings = field(default_factory=ValidationSettings)
+    logger: LoggerSettings = field(default_factory=LoggerSettings)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.resume == "auto" and self.output_dir is None:
+            raise ValueError("resume=auto needs to know which folder to continue. Set output_dir.")
+        return self

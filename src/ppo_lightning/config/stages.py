@@ -1,0 +1,217 @@
+"""The whole config of each stage: all that its LightningModule and the DataModule need."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, field
+from typing import Any, ClassVar, Literal, Self
+
+from pydantic import model_validator
+
+from ppo_lightning.config.base import Count, Natural, NonNegative, Positive, Share, flatten, settings
+from ppo_lightning.config.groups import (
+    AdapterSettings,
+    DataSettings,
+    HardwareSettings,
+    LoraSettings,
+    ModelSettings,
+    NoAdapter,
+    OptimSettings,
+    SamplingSettings,
+)
+from ppo_lightning.config.rewards import RewardSettings, SentimentReward
+
+FORMAT_VERSION = 1
+"""Of run folders and checkpoints."""
+
+TUNED_WIDTH = 768
+"""The model width that the default learning rates suit. Wider models get less, in proportion."""
+
+
+@settings
+class StageConfig:
+    stage: str
+    seed: Natural = 0
+    """Decides new weights, the split, the order of the data and every sample."""
+    allow_changes: bool = False
+    """Resume although the data, the frozen weights or a setting of the algorithm differs from the checkpoint's."""
+    model: ModelSettings = field(default_factory=ModelSettings)
+    adapter: AdapterSettings = field(default_factory=NoAdapter)
+    data: DataSettings = field(default_factory=DataSettings)
+    optim: OptimSettings = field(default_factory=OptimSettings)
+    hardware: HardwareSettings = field(default_factory=HardwareSettings)
+
+    default_rates: ClassVar[dict[str, float]]
+    most_held_out: ClassVar[int] = 500
+
+    @property
+    def rows_a_step(self) -> int:
+        raise NotImplementedError
+
+    def learning_rate(self, width: int) -> float:
+        if self.optim.lr is not None:
+            return self.optim.lr
+        return self.default_rates[self.adapter.kind] * min(1, TUNED_WIDTH / width)
+
+
+@settings
+class SupervisedConfig(StageConfig):
+    batch_size: Count = 16
+    """Rows in a step."""
+    dropout: bool = False
+    """Train with the model's own dropout. The result then depends on `hardware.max_tokens`."""
+
+    @property
+    def rows_a_step(self) -> int:
+        return self.batch_size
+
+
+@settings
+class SFTSettings:
+    loss_on: Literal["completion", "all"] = "completion"
+    """`completion` covers the completion or the assistant's turns, with the EOS; `all` covers the prompt too."""
+    samples: Natural = 4
+    """Completions sampled at each validation, for reading."""
+
+
+@settings
+class SFTConfig(SupervisedConfig):
+    """Supervised pretraining of the actor."""
+
+    stage: Literal["sft"] = "sft"
+    sft: SFTSettings = field(default_factory=SFTSettings)
+    sampling: SamplingSettings = field(default_factory=SamplingSettings)
+
+    default_rates: ClassVar[dict[str, float]] = {"none": 5e-5, "lora": 5e-4}
+
+
+@settings
+class RewardModelSettings:
+    head: Literal["linear", "mlp"] = "linear"
+    """`linear` is the architecture's own classification head. `mlp` is two layers over a frozen backbone."""
+    margin: NonNegative = 0.0
+    """How far the chosen side's score should exceed the rejected side's."""
+
+
+@settings
+class RewardConfig(SupervisedConfig):
+    """Training a reward model."""
+
+    stage: Literal["reward"] = "reward"
+    reward_model: RewardModelSettings = field(default_factory=RewardModelSettings)
+
+    default_rates: ClassVar[dict[str, float]] = {"none": 3e-5, "lora": 3e-4}
+
+    def learning_rate(self, width: int) -> float:
+        if self.reward_model.head == "mlp" and self.optim.lr is None:
+            return 3e-4
+        return super().learning_rate(width)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.reward_model.head == "mlp" and isinstance(self.adapter, LoraSettings):
+            raise ValueError("reward_model.head=mlp freezes the backbone, so it takes no adapter. Set adapter=none.")
+        return self
+
+
+@settings
+class KLSettings:
+    coef: NonNegative = 0.05
+    """The penalty on each nat of KL from the reference. With a target, this is its first value."""
+    target: Positive | None = None
+    """Nats a completion towards which the coefficient steers. `null` keeps the coefficient fixed."""
+    horizon: Count = 10000
+    """The coefficient changes by at most a fifth over this many completions."""
+    stop: Positive | None = None
+    """Ends a step's updates once the policy is this many nats a token from the rollout's. `null` never does."""
+
+
+@settings
+class PPOSettings:
+    rollout_size: Count = 32
+    """Completions sampled in a step."""
+    minibatch_size: Count | None = None
+    """Completions in an update. `null` is the whole rollout."""
+    epochs: Count = 1
+    """Passes over each rollout."""
+    advantage: Literal["gae"] = "gae"
+    """How advantages are estimated."""
+    gamma: Share = 1.0
+    """The discount for each token."""
+    lam: Share = 0.95
+    """GAE's lambda: 1 trusts the reward alone, and 0 the critic alone."""
+    whiten_advantages: bool = True
+    """Standardise advantages over the rollout's tokens."""
+    clip: Positive = 0.2
+    """How far the probability ratio may go from 1."""
+    value_clip: Positive = 0.2
+    """How far a value may go from the rollout's."""
+    value_coef: Positive = 0.1
+    """The weight of the value loss, and so how much it trains the weights that the critic shares with the policy."""
+    entropy_coef: NonNegative = 0.0
+    """The weight of the entropy bonus."""
+    scale_reward: bool = False
+    """Standardise rewards by their running mean and deviation."""
+    reward_clip: Positive | None = None
+    """Limit rewards to this size, after any scaling."""
+    cut_penalty: NonNegative = 0.0
+    """Taken from the reward of a completion that was cut by length, after scaling and clipping."""
+    kl: KLSettings = field(default_factory=KLSettings)
+
+
+@settings
+class CriticSettings:
+    kind: Literal["shared"] = "shared"
+    """A value head on the policy's own hidden states."""
+    lr: NonNegative = 1e-2
+    """The value head's learning rate. It suits rewards of about size 1; for others see `ppo.scale_reward`."""
+
+
+@settings
+class PPOConfig(StageConfig):
+    """Actor-critic PPO."""
+
+    stage: Literal["ppo"] = "ppo"
+    adapter: AdapterSettings = field(default_factory=LoraSettings)
+    critic: CriticSettings = field(default_factory=CriticSettings)
+    reward: RewardSettings = field(default_factory=SentimentReward)
+    sampling: SamplingSettings = field(default_factory=SamplingSettings)
+    ppo: PPOSettings = field(default_factory=PPOSettings)
+
+    default_rates: ClassVar[dict[str, float]] = {"none": 3e-5, "lora": 5e-4}
+    most_held_out: ClassVar[int] = 64
+
+    @property
+    def rows_a_step(self) -> int:
+        return self.ppo.rollout_size
+
+    @property
+    def minibatch_size(self) -> int:
+        return self.ppo.minibatch_size or self.ppo.rollout_size
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        ppo = self.ppo
+        if self.sampling.temperature == 0:
+            raise ValueError("sampling.temperature=0 leaves PPO nothing to explore. Set it above 0.")
+        if self.minibatch_size > ppo.rollout_size:
+            raise ValueError(
+                f"ppo.minibatch_size={ppo.minibatch_size} is more than ppo.rollout_size={ppo.rollout_size}. Lower it."
+            )
+        if ppo.kl.target is not None and ppo.kl.coef == 0:
+            raise ValueError("ppo.kl.target cannot steer a coefficient of 0. Raise ppo.kl.coef, or remove the target.")
+        return self
+
+
+STAGE_CONFIGS: dict[str, type[StageConfig]] = {"sft": SFTConfig, "reward": RewardConfig, "ppo": PPOConfig}
+
+# These change only speed and rounding, or name files whose content is compared in their place.
+_FREE_TO_CHANGE = ("hardware.", "allow_changes", "model.name", "data.train", "sft.samples")
+
+
+def algorithm_changes(saved: Mapping[str, Any], config: StageConfig) -> list[str]:
+    """Return the settings in which `config` would train differently from the `saved` one."""
+    before, now = flatten(saved), flatten(asdict(config))
+    return [
+        f"{key}={now.get(key)} (was {value})"
+        for key, value in before.items()
+        if now.get(key) != value and not key.startswith(_FREE_TO_CHANGE)
+    ]

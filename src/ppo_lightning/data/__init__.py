@@ -1,0 +1,1 @@
+"""Files to records to tokens, the DataModule and the experience buffer."""

@@ -1,0 +1,49 @@
+"""The experience of one rollout, and the minibatches in which PPO learns from it."""
+
+import random
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ppo_lightning.sequences import Tokens
+
+
+class Experience(NamedTuple):
+    """Sequences, and what was known of their completions' tokens before any update. Tensors are [tokens]."""
+
+    sequences: list[Tokens]
+    logprobs: Tensor
+    sampler_logprobs: Tensor
+    values: Tensor
+    advantages: Tensor
+    returns: Tensor
+
+    def select(self, rows: Sequence[int]) -> "Experience":
+        lengths = [sequence.targets for sequence in self.sequences]
+        places = torch.arange(sum(lengths), device=self.logprobs.device).split(lengths)
+        tokens = torch.cat([places[row] for row in rows])
+        return Experience([self.sequences[row] for row in rows], *(column[tokens] for column in self[1:]))
+
+
+class ExperienceBuffer:
+    experience: Experience
+
+    def __init__(self, minibatch_size: int) -> None:
+        self.minibatch_size = minibatch_size
+
+    def fill(self, experience: Experience) -> None:
+        self.experience = experience
+
+    def minibatches(self, epochs: int, seed: int) -> Iterator[Experience]:
+        """Yield every sequence once an epoch.
+
+        The first epoch keeps the rollout's order, which is random already. Its minibatches are thereby those in which
+        the old log-probabilities were computed, and the first ratio is exactly 1 at any precision.
+        """
+        rows, shuffler = list(range(len(self.experience.sequences))), random.Random(seed)
+        for _ in range(epochs):
+            for start in range(0, len(rows), self.minibatch_size):
+                yield self.experience.select(rows[start : start + self.minibatch_size])
+            shuffler.shuffle(rows)

@@ -1,0 +1,28 @@
+"""An example's tokens turned back into text, to show exactly what a model gets."""
+
+from itertools import pairwise
+from typing import Any
+
+from ppo_lightning.data.examples import Judgement, Prompt
+from ppo_lightning.data.formatter import Formatter
+from ppo_lightning.sequences import Tokens
+
+
+def display(item: Prompt | Tokens | Judgement, formatter: Formatter) -> dict[str, Any]:
+    if isinstance(item, Prompt):
+        return {"text": formatter.decode(item.ids), "tokens": len(item.ids)}
+    if isinstance(item, Tokens):
+        borders = pairwise([0, *(border for span in item.spans for border in span), len(item.ids)])
+        pieces = [
+            (formatter.decode(item.ids[start:end], after=item.ids[:start]), index % 2 == 1)
+            for index, (start, end) in enumerate(borders)
+            if start < end
+        ]
+        return {"pieces": pieces, "tokens": len(item.ids)}
+    texts = [formatter.decode(side) for side in item.sides]
+    fields = (
+        {"chosen_text": texts[0], "rejected_text": texts[-1]}
+        if item.score is None
+        else {"text": texts[0], "score": item.score}
+    )
+    return {**fields, "tokens": max(map(len, item.sides))}

@@ -1,0 +1,69 @@
+"""From a record to what PPO and the reward stage train on."""
+
+from array import array
+from collections.abc import Sequence
+from typing import Generic, NamedTuple, TypeVar
+
+from ppo_lightning.data.formatter import Formatter
+from ppo_lightning.data.layouts import Record
+from ppo_lightning.sequences import shared_length
+
+Item = TypeVar("Item")
+
+
+class Dropped(Exception):
+    """A row that was understood, but has nothing to train on. Its argument is the reason, which is counted."""
+
+
+class Example(NamedTuple, Generic[Item]):
+    item: Item
+    """What training keeps."""
+    text: dict[str, str]
+    """What `ppo-preview` shows."""
+    cut: bool
+
+
+class Prompt(NamedTuple):
+    record: Record
+    ids: list[int]
+
+
+class Judgement(NamedTuple):
+    """One text with its score, or a chosen and a rejected text."""
+
+    sides: tuple[Sequence[int], ...]
+    characters: tuple[int, ...]
+    """Of each side's completion, for the length baseline."""
+    score: float | None
+
+
+def prompt_examples(record: Record, formatter: Formatter) -> list[Example[Prompt]]:
+    if is_empty(record.prompt):
+        raise Dropped("an empty prompt")
+    ids, cut = formatter.prompt_ids(record.prompt)
+    if not ids:
+        raise Dropped("a prompt without tokens")
+    text = formatter.decode(ids) if cut else formatter.prompt_text(record.prompt)
+    return [Example(Prompt(record, ids), {"prompt": text, "completion": ""}, cut)]
+
+
+def reward_examples(record: Record, formatter: Formatter) -> list[Example[Judgement]]:
+    sides = {"chosen": record, "rejected": record.rejected} if record.rejected else {"completion": record}
+    if not record.rejected and record.score is None:
+        raise Dropped("no score")
+    if any(is_empty(side.prompt) and is_empty(side.completion) for side in sides.values()):
+        raise Dropped("an empty text")
+    encoded = [formatter.scored_ids(side) for side in sides.values()]
+    if record.rejected and encoded[0][0] == encoded[1][0]:
+        chosen, rejected = (formatter.whole_ids(side) for side in sides.values())
+        if chosen == rejected:
+            raise Dropped("two equal sides")
+        encoded = [formatter.scored_ids(side, focus=shared_length(chosen, rejected)) for side in sides.values()]
+    characters = tuple(len(side.completion) for side in sides.values())
+    judgement = Judgement(tuple(array("i", ids) for ids, _ in encoded), characters, record.score)
+    text = {"prompt": formatter.prompt_text(record.prompt)} | {name: side.completion for name, side in sides.items()}
+    return [Example(judgement, text, any(cut for _, cut in encoded))]
+
+
+def is_empty(text: Sequence[object]) -> bool:
+    return not (text.strip() if isinstance(text, str) else text)

@@ -1,0 +1,137 @@
+"""Reading a data source for a stage, with an account of every row."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any
+
+from tqdm import tqdm
+
+from ppo_lightning.config.groups import DataSettings
+from ppo_lightning.config.stages import PPOConfig, SFTConfig, StageConfig
+from ppo_lightning.data.examples import Dropped, Example, is_empty, prompt_examples, reward_examples
+from ppo_lightning.data.formatter import Formatter
+from ppo_lightning.data.layouts import Layout, Record
+from ppo_lightning.data.readers import find_files, read_rows
+from ppo_lightning.data.rows import Row
+from ppo_lightning.data.supervised import sft_examples
+from ppo_lightning.errors import UserError
+from ppo_lightning.pretrained import Source, locate
+
+
+@dataclass
+class Account:
+    """What became of a source's rows."""
+
+    source: str
+    files: int
+    read: int = 0
+    cut: int = 0
+    split: int = 0
+    dropped: Counter[str] = field(default_factory=Counter)
+    first_dropped: dict[str, str] = field(default_factory=dict)
+    max_length: int | None = None
+
+    def __str__(self) -> str:
+        parts = [f"{self.read:,} rows read" + (f" from {self.files} files" if self.files > 1 else "")]
+        parts.append(f"{self.cut:,} cut" + (f" to {self.max_length:,} tokens" if self.cut else ""))
+        if self.split:
+            parts.append(f"{self.split:,} split into windows")
+        parts.append(f"{self.dropped.total():,} dropped")
+        reasons = (f"\n  {n:,} with {why} (first: {self.first_dropped[why]})" for why, n in self.dropped.items())
+        return f"{self.source}: {', '.join(parts)}{''.join(reasons)}"
+
+
+class DataReader:
+    """Turns the rows of `data.train` and `data.val` into one stage's examples."""
+
+    def __init__(
+        self,
+        settings: DataSettings,
+        model: Source,
+        parse: Callable[[Layout, Row], Record],
+        encode: Callable[[Record, Formatter], list[Example[Any]]],
+        new_tokens: int = 0,
+    ) -> None:
+        self.settings, self.model, self.new_tokens = settings, model, new_tokens
+        self.layout = Layout(settings)
+        self._parse, self._encode = partial(parse, self.layout), encode
+        self.accounts: list[Account] = []
+
+    @classmethod
+    def for_prompts(cls, settings: DataSettings, model: Source, new_tokens: int) -> "DataReader":
+        return cls(settings, model, Layout.prompt, prompt_examples, new_tokens)
+
+    @classmethod
+    def for_stage(cls, config: StageConfig) -> "DataReader":
+        model = locate(config.model.name)
+        if isinstance(config, PPOConfig):
+            return cls.for_prompts(config.data, model, config.sampling.max_new_tokens)
+        if isinstance(config, SFTConfig):
+            return cls(config.data, model, Layout.exchange, partial(sft_examples, all_text=config.sft.loss_on == "all"))
+        return cls(config.data, model, Layout.judgement, reward_examples)
+
+    @cached_property
+    def formatter(self) -> Formatter:
+        """The format, which the first row decides together with the settings and the tokenizer."""
+        first = next(self.records("data.train" if self.settings.train else "data.val"))
+        return Formatter.choose(
+            self.model.tokenizer(),
+            self.settings,
+            prompt_room(self.model, self.new_tokens),
+            asks=first.asks,
+            generates=self._encode is not reward_examples,
+            template=self.layout.template.text if self.layout.template else None,
+        )
+
+    def records(self, key: str) -> Iterator[Record]:
+        """Yield the records of `data.train` or `data.val`."""
+        source, record = self._source(key), None
+        for row in read_rows(source, key, self.layout.known, self.settings.subset):
+            yield (record := self._parse(row))
+        if record is None:
+            raise UserError(f"{key}={source} has no rows. Give a file with at least one.")
+
+    def examples(self, key: str) -> Iterator[tuple[Record, list[Example[Any]]]]:
+        """Yield each record with its examples, which are none if it was dropped. Adds to `accounts`."""
+        formatter, source = self.formatter, self._source(key)
+        account = Account(source, len(find_files(source, key)), max_length=formatter.format.max_length)
+        self.accounts.append(account)
+        for record in tqdm(self.records(key), f"Reading {key}", unit=" rows", delay=2, mininterval=1, leave=False):
+            account.read += 1
+            try:
+                examples = self._encode(record, formatter)
+            except Dropped as reason:
+                examples = []
+                account.dropped[str(reason)] += 1
+                account.first_dropped.setdefault(str(reason), record.row.where)
+            except UserError as error:
+                raise record.row.error(str(error)) from None
+            account.cut += any(example.cut for example in examples)
+            account.split += len(examples) > 1
+            yield record, examples
+        if account.dropped.total() == account.read:
+            raise UserError(f"{account}\nNo row is left. Check data.columns; ppo-preview shows how rows are read.")
+
+    def _source(self, key: str) -> str:
+        if not (source := self.settings.train if key == "data.train" else self.settings.val):
+            raise UserError(f"{key} is not set. Give a file, a folder or a Hub data set.")
+        return source
+
+
+def prompt_room(model: Source, new_tokens: int) -> int | None:
+    """Return how many tokens of the model's context are left beside `new_tokens`."""
+    if (context := model.context()) is None:
+        return None
+    if context - new_tokens < 2:
+        raise UserError(
+            f"sampling.max_new_tokens={new_tokens} leaves no room for a prompt in the model's {context} tokens. "
+            "Lower it."
+        )
+    return context - new_tokens
+
+
+def identity(record: Record) -> str:
+    """Return what keeps rows on one side of a split: their prompt or, without one, their text."""
+    return record.completion if is_empty(record.prompt) else str(record.prompt)

@@ -1,0 +1,118 @@
+"""From a record to SFT's sequences, with the spans that the loss covers."""
+
+from array import array
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ppo_lightning.data.conversations import Message
+from ppo_lightning.data.examples import Dropped, Example, is_empty
+from ppo_lightning.data.formatter import Formatter
+from ppo_lightning.data.layouts import Record
+from ppo_lightning.errors import UserError
+from ppo_lightning.sequences import Tokens, shared_length
+
+
+class Draft(NamedTuple):
+    """A sequence that may still be too long."""
+
+    ids: list[int]
+    spans: list[tuple[int, int]]
+    prompt: str
+    completion: str
+
+
+def sft_examples(record: Record, formatter: Formatter, all_text: bool) -> list[Example[Tokens]]:
+    """Return one example or, for a long conversation or a long text without a prompt, one for each window."""
+    if is_empty(record.completion):
+        raise Dropped("an empty completion")
+    if formatter.is_chat(record.prompt):
+        windows = _conversation_windows(formatter.conversation(record), formatter)
+        drafts = [draft for window in windows for draft in _conversation(window, formatter)]
+    elif record.prompt:
+        drafts = [_exchange(str(record.prompt), record.completion, formatter)]
+    else:
+        drafts = list(_text_windows(record.completion, formatter))
+    examples = [_finish(draft, formatter, all_text) for draft in drafts]
+    if not (examples := [example for example in examples if example.item.targets]):
+        raise Dropped("no token to learn")
+    return examples
+
+
+def _exchange(prompt: str, completion: str, formatter: Formatter) -> Draft:
+    prompt_ids, ids = formatter.plain_ids(prompt), formatter.plain_ids(prompt + completion)
+    if ids[: len(prompt_ids)] != prompt_ids:
+        # A token straddles the border. Sampling will start from the prompt's own tokens, so training must too.
+        ids = prompt_ids + formatter.encode(completion)
+    ids = _with_eos(ids, formatter)
+    return Draft(ids, [(len(prompt_ids), len(ids))], prompt, completion)
+
+
+def _text_windows(text: str, formatter: Formatter) -> Iterator[Draft]:
+    ids = _with_eos(formatter.plain_ids(text), formatter)
+    if formatter.fits(ids):
+        yield Draft(ids, [(1, len(ids))], "", text)
+        return
+    # A window starts with the last token of the one before, so that every token is a target once.
+    opening = formatter.opening
+    stride = (formatter.format.max_length or len(ids)) - len(opening) - 1
+    for start in range(len(opening), len(ids) - 1, stride):
+        window = opening + ids[start : start + stride + 1]
+        first = 1 if start == len(opening) else len(opening) + 1
+        yield Draft(window, [(first, len(window))], "", formatter.decode(window, special=False))
+
+
+def _conversation_windows(messages: list[Message], formatter: Formatter) -> Iterator[list[Message]]:
+    """Yield runs of whole exchanges that fit, each under the system message."""
+    system = [turn for turn in messages[:1] if turn["role"] == "system"]
+    ends = [index + 1 for index, turn in enumerate(messages) if turn["role"] == "assistant" and index > 0]
+    start, kept = len(system), None
+    for end in ends:
+        if kept and not formatter.fits(formatter.encode(formatter.render(system + messages[start:end]))):
+            yield system + messages[start:kept]
+            start = kept
+        kept = end
+    yield system + messages[start:kept]
+
+
+def _conversation(messages: list[Message], formatter: Formatter) -> list[Draft]:
+    """Return one draft for all the assistant's turns, or one a turn if the template rewrites earlier turns."""
+    turns = [
+        _last_reply(messages[: index + 1], formatter)
+        for index, turn in enumerate(messages)
+        if turn["role"] == "assistant" and index > 0
+    ]
+    if turns and all(turns[-1].ids[: len(turn.ids)] == turn.ids for turn in turns):
+        return [turns[-1]._replace(spans=[turn.spans[0] for turn in turns])]
+    return turns
+
+
+def _last_reply(messages: list[Message], formatter: Formatter) -> Draft:
+    prompt = formatter.render(messages[:-1], for_reply=True)
+    ids = formatter.encode(formatter.render(messages))
+    start = shared_length(formatter.encode(prompt), ids)
+    if formatter.turn_end_id in ids[start:]:
+        # What the template writes after the turn's end is never sampled.
+        ids = ids[: len(ids) - ids[::-1].index(formatter.turn_end_id)]
+    else:
+        ids = _with_eos(ids, formatter)
+    return Draft(ids, [(start, len(ids))], prompt, messages[-1]["content"])
+
+
+def _with_eos(ids: list[int], formatter: Formatter) -> list[int]:
+    if (eos := formatter.tokenizer.eos_token_id) is None:
+        raise UserError("The tokenizer has no EOS token, so the model could not learn to stop. Set its eos_token.")
+    return ids if ids[-1:] == [eos] else [*ids, eos]
+
+
+def _finish(draft: Draft, formatter: Formatter, all_text: bool) -> Example[Tokens]:
+    ids, spans, prompt, completion = draft
+    if cut := not formatter.fits(ids):
+        # Only a lone exchange is still too long. A completion that loses its end loses its EOS with it.
+        focus = spans[-1][0]
+        head, start, end, _ = formatter.kept(ids, focus)
+        ids, focus = ids[:head] + ids[start:end], head + focus - start
+        spans = [(focus, len(ids))]
+        prompt = formatter.decode(ids[:focus])
+        completion = formatter.decode(ids[focus:], after=ids[:focus], special=False)
+    spans = [(1, len(ids))] if all_text else [(max(start, 1), end) for start, end in spans]
+    return Example(Tokens(array("i", ids), tuple(spans)), {"prompt": prompt, "completion": completion}, cut)

@@ -1,0 +1,83 @@
+"""CSV and TSV files, as spreadsheets and people save them. Every value stays the text that it was."""
+
+import csv
+import io
+from collections import Counter
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from itertools import islice
+from typing import NamedTuple
+
+from ppo_lightning.data.rows import Row, plain_name
+from ppo_lightning.errors import UserError
+
+SEPARATORS = ",;\t|"
+TITLE_ROWS = 20
+"""How far down the header is looked for."""
+
+csv.field_size_limit(2**31 - 1)
+
+
+class Header(NamedTuple):
+    known: int
+    """How many of its names mean something to us."""
+    width: int
+    line: int
+    separator: str
+    names: list[str]
+
+
+def read_table(text: str, file: str, known: Collection[str], default_separator: str) -> Iterator[Row]:
+    """Yield the rows below the header, which is recognised by the `known` column names."""
+    separators = default_separator + SEPARATORS
+    headers = [header for separator in separators if (header := _find_header(text, separator, known))]
+    if not headers:
+        return
+    header = max(headers, key=lambda header: (header.known, header.width))
+    names = [name.strip() for name in header.names]
+    for name, count in Counter(plain_name(name) for name in names if name).items():
+        if count > 1:
+            raise UserError(f"{file}, line {header.line}: the header has {name!r} twice. Rename one of them.")
+    needed = max(index for index, name in enumerate(names) if name) + 1
+    for line, cells in _records(text, header.separator, file):
+        if line <= header.line:
+            continue
+        row = Row({name: cell for name, cell in zip(names, cells, strict=False) if name}, f"{file}, line {line}")
+        if len(cells) < needed or any(cell.strip() for cell in cells[needed:]):
+            raise row.error(
+                f"this row has {len(cells)} cells, and the header has {needed}. "
+                f"Give every column a cell, and put quotes around text that holds {header.separator!r}."
+            )
+        if [cell.strip() for cell in cells] == names:
+            raise row.error("the header is repeated here. Remove this line.")
+        yield row
+
+
+def _find_header(text: str, separator: str, known: Collection[str]) -> Header | None:
+    """Return the first row, unless it is a title: narrower than a later row that has more known names."""
+    best, widest = None, 0
+    with suppress(UserError):  # With the wrong separator, quotes turn up in places where none may be.
+        for line, cells in islice(_records(text, separator, ""), TITLE_ROWS):
+            names = [plain_name(cell) for cell in cells if cell.strip()]
+            row = Header(sum(name in known for name in names), len(names), line, separator, cells)
+            below_title = widest == 1 or widest < row.width or row.known > 1
+            if best is None or (row.known > best.known and below_title):
+                best = row
+            widest = max(widest, row.width)
+    return best
+
+
+def _records(text: str, separator: str, file: str) -> Iterator[tuple[int, list[str]]]:
+    """Yield each record that is not empty, with the line on which it starts."""
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, strict=True)
+    line = 1
+    try:
+        for cells in reader:
+            if any(cell.strip() for cell in cells):
+                yield line, cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise UserError(
+            f"{file}, line {line}: this row's quotes do not match ({error}). "
+            'Put quotes around the whole cell, and write a quote inside it as "".'
+        ) from None

@@ -1,0 +1,1 @@
+"""Comparing a trained model with the one that it started from."""

@@ -1,0 +1,112 @@
+"""Sampling a run's model and its starting model on the same prompts with the same noise."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from tqdm import tqdm
+
+from ppo_lightning.config.commands import EvaluateConfig
+from ppo_lightning.data.examples import Prompt
+from ppo_lightning.data.formatter import Formatter
+from ppo_lightning.evaluation.statistics import Estimate, compare, diversity, estimate, wins
+from ppo_lightning.models.loading import Placement
+from ppo_lightning.models.policy import Policy, load_policy
+from ppo_lightning.pretrained import Source
+from ppo_lightning.rewards.terms import RewardTerms
+from ppo_lightning.rollout.sampler import Completion, Sampler
+from ppo_lightning.seeding import derive_seed
+from ppo_lightning.sequences import Tokens
+
+ROWS_AT_ONCE = 64
+
+
+@dataclass
+class Side:
+    """One model's completions, and what was measured of each, by name."""
+
+    completions: list[Completion]
+    measures: dict[str, list[float]]
+
+
+@dataclass
+class Comparison:
+    prompts: list[Prompt]
+    """One for each completion: a prompt's samples are next to each other."""
+    samples: int
+    start: Side
+    run: Side
+    kl: list[float]
+
+    def metrics(self) -> dict[str, dict[str, Estimate]]:
+        start, run = (
+            {name: self._by_prompt(x) for name, x in side.measures.items()} for side in (self.start, self.run)
+        )
+        metrics = {}
+        if "reward" in run:
+            metrics["reward/mean"] = compare(np.mean, start["reward"], run["reward"])
+            metrics["reward/median"] = compare(np.median, start["reward"], run["reward"])
+            metrics["win_rate"] = {"run": estimate(np.mean, wins(start["reward"], run["reward"]))}
+        metrics["kl"] = {"run": estimate(np.mean, self._by_prompt(self.kl))}
+        return metrics | {name: compare(np.mean, start[name], run[name]) for name in run if name != "reward"}
+
+    def side_by_side(self) -> list[dict[str, Any]]:
+        def entry(side: Side, row: int) -> dict[str, Any]:
+            rewards = {name: values[row] for name, values in side.measures.items() if name.startswith("reward")}
+            return {"completion": side.completions[row].text, **rewards}
+
+        return [
+            {"prompt": prompt.record.prompt, "start": entry(self.start, row), "run": entry(self.run, row), "kl": kl}
+            for row, (prompt, kl) in enumerate(zip(self.prompts, self.kl, strict=True))
+        ]
+
+    def _by_prompt(self, values: list[float]) -> np.ndarray:
+        return np.reshape(values, (-1, self.samples))
+
+
+@torch.no_grad()
+def compare_models(
+    start: Source,
+    run: Source,
+    prompts: Sequence[Prompt],
+    formatter: Formatter,
+    config: EvaluateConfig,
+    placement: Placement,
+) -> Comparison:
+    """Only one of the two models is in memory at a time."""
+    reward = RewardTerms.build(config.reward, placement) if config.reward else None
+    rows = [prompt for prompt in prompts for _ in range(config.samples)]
+    temperature = config.sampling.temperature or 1.0
+
+    policy = load_policy(run, placement)
+    run_side = _side(Sampler(policy, formatter, config.sampling, config.hardware.max_rows), rows, reward, config.seed)
+    run_logprobs = _logprobs(policy, run_side.completions, temperature)
+    del policy
+    policy = load_policy(start, placement)
+    start_side = _side(Sampler(policy, formatter, config.sampling, config.hardware.max_rows), rows, reward, config.seed)
+    kl = run_logprobs - _logprobs(policy, run_side.completions, temperature)
+    return Comparison(rows, config.samples, start_side, run_side, kl.tolist())
+
+
+def _side(sampler: Sampler, prompts: list[Prompt], reward: RewardTerms | None, seed: int) -> Side:
+    side = Side([], {})
+    for first in tqdm(range(0, len(prompts), ROWS_AT_ONCE), "Sampling", unit=" batches", delay=2, leave=False):
+        batch = prompts[first : first + ROWS_AT_ONCE]
+        seeds = [derive_seed(seed, "evaluate", first + row) for row in range(len(batch))]
+        side.completions += (completions := sampler.sample([prompt.ids for prompt in batch], seeds))
+        if reward:
+            scores = reward.score([prompt.record for prompt in batch], [done.text for done in completions])
+            for name, values in {"reward": scores.total, **scores.named_terms()}.items():
+                side.measures.setdefault(name, []).extend(values.tolist())
+    side.measures["length"] = [len(done.tokens) for done in side.completions]
+    side.measures["cut_share"] = [float(done.finish == "length") for done in side.completions]
+    side.measures["diversity"] = diversity([done.tokens for done in side.completions])
+    return side
+
+
+def _logprobs(policy: Policy, completions: list[Completion], temperature: float) -> torch.Tensor:
+    """Return each completion's whole log-probability."""
+    logprobs = policy([Tokens.join(done.prompt, done.tokens) for done in completions], temperature).logprobs
+    return torch.stack([own.sum() for own in logprobs.split([len(done.tokens) for done in completions])])

@@ -1,0 +1,1 @@
+"""Loading, adapting, scoring with and exporting models."""

@@ -1,0 +1,77 @@
+"""LoRA: adding a new adapter, or continuing an earlier one."""
+
+from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from ppo_lightning.config.groups import LoraSettings
+from ppo_lightning.errors import UserError
+from ppo_lightning.models.blocks import blocks
+from ppo_lightning.pretrained import Source
+
+DEFAULT_RANK = 16
+
+
+def add_lora(model: PreTrainedModel, settings: LoraSettings, task: str, heads: list[str] | None = None) -> PeftModel:
+    """Return `model` with a new adapter, which changes nothing yet. `heads` are trained in full and saved with it."""
+    top = list(blocks(model).items())[-settings.layers if settings.layers else 0 :]
+    layers = {
+        name: module
+        for prefix, block in top
+        for name, module in block.named_modules(prefix=prefix)
+        if isinstance(module, nn.Linear | Conv1D)
+    }
+    if settings.target_modules is not None:
+        present = ", ".join(sorted({name.rpartition(".")[2] for name in layers}))
+        for target in settings.target_modules or ["nothing"]:
+            if not any(f".{name}".endswith(f".{target}") for name in layers):
+                raise UserError(f"adapter.target_modules names {target}, so there is nothing to train. Use: {present}.")
+        endings = tuple(f".{target}" for target in settings.target_modules)
+        layers = {name: module for name, module in layers.items() if f".{name}".endswith(endings)}
+    rank = settings.r or DEFAULT_RANK
+    config = LoraConfig(
+        r=rank,
+        lora_alpha=settings.alpha or 2 * rank,
+        target_modules=list(layers),
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in layers.values()),
+        modules_to_save=heads,
+        task_type=task,
+    )
+    return get_peft_model(model, config)
+
+
+def load_adapter(model: PreTrainedModel, source: Source, trainable: bool = False) -> PeftModel:
+    with source.loading():
+        if PeftConfig.from_pretrained(source.adapter).is_prompt_learning:
+            raise UserError(f"{source.key}={source.adapter} is a soft prompt. Give a LoRA adapter or a full model.")
+        return PeftModel.from_pretrained(model, source.adapter, is_trainable=trainable)
+
+
+def merge_adapter(model: PreTrainedModel, source: Source) -> PreTrainedModel:
+    """Return `model` with the adapter of `source`, if it has one, added into its weights."""
+    return load_adapter(model, source).merge_and_unload() if source.adapter else model
+
+
+def continue_lora(model: PreTrainedModel, source: Source, settings: LoraSettings) -> PeftModel:
+    """Return `model` with the adapter of `source`, to be trained further. Its shape cannot change."""
+    adapted = load_adapter(model, source, trainable=True)
+    config = adapted.peft_config["default"]
+    names = adapted.base_model.targeted_module_names
+    ends = tuple(f".{target}" for target in settings.target_modules or ())
+    all_blocks = blocks(adapted.get_base_model())
+    adapted_blocks = sum(any(name.startswith(f"{block}.") for name in names) for block in all_blocks)
+    agrees = {
+        "r": settings.r == getattr(config, "r", None),
+        "alpha": settings.alpha == getattr(config, "lora_alpha", None),
+        "target_modules": all(name.endswith(ends) for name in names)
+        and all(any(name.endswith(end) for name in names) for end in ends),
+        "layers": min(settings.layers or 0, len(all_blocks)) == adapted_blocks,
+    }
+    for key, agreed in agrees.items():
+        if getattr(settings, key) is not None and not agreed:
+            raise UserError(
+                f"adapter.{key} differs from that of the adapter in {source.adapter}, which training continues. "
+                f"Set adapter.{key}=null, or merge that adapter with ppo-export and start a new one on the result."
+            )
+    return adapted

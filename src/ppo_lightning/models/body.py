@@ -1,0 +1,70 @@
+"""Running a causal transformer below its head: whole sequences without padding, or cached steps."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from transformers import PreTrainedModel
+
+from ppo_lightning.sequences import packed_groups, padded_groups
+
+CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+"""transformers 5.27 renamed the second to the first. State-space models use the third."""
+
+
+class Body:
+    """Turns token ids into hidden states. It owns no weights."""
+
+    def __init__(self, model: PreTrainedModel, max_tokens: int) -> None:
+        self.model = model.base_model
+        arguments = inspect.signature(self.model.forward).parameters
+        self._cache_name = next((name for name in CACHE_NAMES if name in arguments), CACHE_NAMES[0])
+        self._takes_positions = "position_ids" in arguments
+        self.max_tokens = max_tokens
+        self._context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or max_tokens
+        self.packs = self._takes_positions and self._packing_is_exact()
+
+    def micro_batches(self, lengths: Sequence[int]) -> list[list[int]]:
+        """Return the rows that go through `hidden` together."""
+        if self.packs:
+            return packed_groups(lengths, min(self.max_tokens, self._context))
+        return padded_groups(lengths, self.max_tokens)
+
+    def hidden(self, rows: Sequence[Sequence[int]]) -> Tensor:
+        """Return the hidden states of all tokens of `rows`, end to end: [tokens, width]."""
+        return self._packed(rows) if self.packs else self._padded(rows)
+
+    def step(self, ids: Tensor, mask: Tensor, cache: Any) -> tuple[Tensor, Any]:
+        """Feed `ids` [rows, new] after `cache`. Return the last hidden states [rows, width], and the longer cache.
+
+        `mask` [rows, cached + new] is 0 on the left padding.
+        """
+        inputs = {"input_ids": ids, "attention_mask": mask, self._cache_name: cache}
+        if self._takes_positions:
+            inputs["position_ids"] = (mask.cumsum(1)[:, -ids.shape[1] :] - 1).clamp(min=0)
+        output = self.model(**inputs, use_cache=True)
+        return output.last_hidden_state[:, -1], next(output[name] for name in CACHE_NAMES if name in output)
+
+    def _packed(self, rows: Sequence[Sequence[int]]) -> Tensor:
+        # transformers keeps sequences apart where positions restart, but only with no mask and no cache.
+        ids = torch.tensor([[token for row in rows for token in row]], device=self.model.device)
+        positions = torch.cat([torch.arange(len(row)) for row in rows])[None].to(ids.device)
+        return self.model(input_ids=ids, position_ids=positions, use_cache=False).last_hidden_state[0]
+
+    def _padded(self, rows: Sequence[Sequence[int]]) -> Tensor:
+        # Padding on the right needs no mask: no real token looks that way.
+        ids = pad_sequence([torch.tensor(list(row)) for row in rows], batch_first=True).to(self.model.device)
+        hidden = self.model(input_ids=ids, use_cache=False).last_hidden_state
+        return torch.cat([states[: len(row)] for states, row in zip(hidden, rows, strict=True)])
+
+    @torch.no_grad()
+    def _packing_is_exact(self) -> bool:
+        """Try it, since an architecture that ignores the borders between packed sequences does so silently."""
+        row = [1, 0]
+        alone = self._padded([row]).float()
+        first, second = (self._packed([before, row])[-len(row) :].float() for before in ([2, 2], [0, 1]))
+        size = alone.abs().max()
+        return bool((first - second).abs().max() <= 1e-6 * size and (first - alone).abs().max() <= 0.05 * size)

@@ -1,0 +1,48 @@
+"""Writing a model as a folder that plain transformers or peft loads."""
+
+from dataclasses import asdict
+from pathlib import Path
+
+from peft import PeftModel
+from safetensors.torch import save_file
+from transformers import GenerationConfig, PreTrainedModel
+
+from ppo_lightning.data.formatter import Formatter
+from ppo_lightning.errors import UserError
+from ppo_lightning.models.policy import Policy
+from ppo_lightning.models.scorer import HEAD_FILE, RewardCard, Scorer
+
+
+def export_policy(policy: Policy, formatter: Formatter, folder: Path, merged: bool | None) -> None:
+    """Write the policy without its value head. Unless told, an adapter stays one. Merging changes `policy`."""
+    # The checkpoint's own generation defaults, such as top-k, were not trained under and may not even be valid.
+    eos_ids = sorted(formatter.eos_ids(policy.eos_ids))
+    policy.lm.generation_config = GenerationConfig(
+        bos_token_id=formatter.tokenizer.bos_token_id,
+        eos_token_id=eos_ids or None,
+        pad_token_id=formatter.tokenizer.pad_token_id,
+    )
+    _write(policy.model, formatter, folder, merged)
+
+
+def export_scorer(scorer: Scorer, formatter: Formatter, folder: Path, merged: bool) -> None:
+    _write(scorer.model, formatter, folder, merged)
+    if scorer.head is not None:
+        save_file(scorer.head.state_dict(), folder / HEAD_FILE)
+    head = "linear" if scorer.head is None else "mlp"
+    RewardCard(head, scorer.mean.item(), scorer.std.item(), asdict(formatter.format)).write(folder)
+
+
+def _write(model: PreTrainedModel | PeftModel, formatter: Formatter, folder: Path, merged: bool | None) -> None:
+    if not isinstance(model, PeftModel):
+        if merged is False:
+            raise UserError("This run trained no adapter, so there is none to export. Set merged=true.")
+        model.save_pretrained(folder)
+    elif merged:
+        model.merge_and_unload().save_pretrained(folder)
+    else:
+        model.save_pretrained(folder, selected_adapters=["default"], save_embedding_layers=False)
+    if formatter.format.chat and not formatter.tokenizer.chat_template:
+        # Whoever loads this model next, a later stage included, then speaks to it as it was trained.
+        formatter.tokenizer.chat_template = formatter.format.chat_template
+    formatter.tokenizer.save_pretrained(folder)

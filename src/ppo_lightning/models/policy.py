@@ -1,0 +1,167 @@
+"""The policy: a causal language model that scores and samples, with its value head and its reference."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from copy import deepcopy
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import torch
+from peft import PeftModel
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM, PreTrainedModel
+
+from ppo_lightning.config.groups import AdapterSettings, LoraSettings
+from ppo_lightning.errors import UserError
+from ppo_lightning.models.adapters import add_lora, continue_lora, load_adapter, merge_adapter
+from ppo_lightning.models.blocks import checkpoint_activations
+from ppo_lightning.models.body import Body
+from ppo_lightning.models.critic import ValueHead
+from ppo_lightning.models.head import Head
+from ppo_lightning.models.loading import Placement, load_weights
+from ppo_lightning.pretrained import Source
+from ppo_lightning.sequences import Tokens
+
+
+class TokenScores(NamedTuple):
+    """For each token in the sequences' spans, in order. All tensors are float32 [tokens]."""
+
+    logprobs: Tensor
+    values: Tensor
+    """0 without a value head."""
+    entropy: Tensor
+    """0 unless asked for."""
+
+
+class Policy(nn.Module):
+    def __init__(self, model: PreTrainedModel | PeftModel, source: Source, max_tokens: int) -> None:
+        super().__init__()
+        self.model = model.eval()
+        self.value_head: ValueHead | None = None
+        self.frozen_copy: Policy | None = None
+        self.body, self.head = Body(self.lm, max_tokens), Head(self.lm)
+        self.eos_ids, self.context = source.eos_ids(), source.context()
+        self.width = self._check_head(source)
+
+    @property
+    def lm(self) -> PreTrainedModel:
+        return self.model.get_base_model() if isinstance(self.model, PeftModel) else self.model
+
+    @property
+    def device(self) -> torch.device:
+        return self.body.model.device
+
+    @property
+    def is_float32(self) -> bool:
+        """Whether all of a pass is float32, in which cached decoding and a full pass agree."""
+        return self.body.model.dtype == torch.float32 and not torch.is_autocast_enabled(self.device.type)
+
+    def forward(
+        self, sequences: Sequence[Tokens], temperature: float = 1.0, entropy: bool = False, reference: bool = False
+    ) -> TokenScores:
+        """Score the sequences' spans, one micro-batch at a time, under the policy or its `reference`."""
+        if reference:
+            with torch.no_grad(), self.as_reference() as policy:
+                return policy(sequences, temperature)
+        scored: dict[int, Tensor] = {}
+        for rows in self.micro_batches(sequences):
+            scores = self._score([sequences[row] for row in rows], temperature, entropy)
+            scored |= zip(rows, scores.split([sequences[row].targets for row in rows], dim=1), strict=True)
+        return TokenScores(*torch.cat([scored[row] for row in range(len(sequences))], dim=1))
+
+    def micro_batches(self, sequences: Sequence[Tokens]) -> list[list[int]]:
+        return self.body.micro_batches([len(sequence.ids) - 1 for sequence in sequences])
+
+    def step(self, ids: Tensor, mask: Tensor, cache: Any) -> tuple[Tensor, Tensor, Any]:
+        """Return the next token's logits [rows, vocabulary], the values [rows] and the cache. See `Body.step`."""
+        hidden, cache = self.body.step(ids, mask, cache)
+        return self.head.logits(hidden), self._values(hidden), cache
+
+    @contextmanager
+    def as_reference(self) -> Iterator["Policy"]:
+        """Yield the policy as it was when training began."""
+        if self.frozen_copy is not None:
+            yield self.frozen_copy
+        elif "reference" in self.model.peft_config:
+            self.model.set_adapter("reference", inference_mode=True)
+            try:
+                yield self
+            finally:
+                self.model.set_adapter("default")
+        else:
+            with self.model.disable_adapter():
+                yield self
+
+    def checkpoint_activations(self) -> None:
+        checkpoint_activations(self.lm)
+
+    @torch.no_grad()
+    def calibrate_value_head(self, sequences: Sequence[Tokens]) -> None:
+        assert self.value_head is not None
+        for rows in self.micro_batches(sequences):
+            self.value_head.moments.update(self._states([sequences[row] for row in rows])[0].float())
+
+    def _states(self, sequences: list[Tokens]) -> tuple[Tensor, Tensor]:
+        """Return the spans' tokens' hidden states [tokens, width], and those tokens."""
+        # A token is predicted from the state before it, so the last token need not be fed.
+        inputs = [sequence.ids[:-1] for sequence in sequences]
+        places: list[int] = []
+        tokens: list[int] = []
+        for sequence, offset in zip(sequences, accumulate(map(len, inputs), initial=0), strict=False):
+            for start, end in sequence.spans:
+                places += range(offset + start - 1, offset + end - 1)
+                tokens += sequence.ids[start:end]
+        return self.body.hidden(inputs)[places], torch.tensor(tokens, device=self.device)
+
+    def _score(self, sequences: list[Tokens], temperature: float, entropy: bool) -> Tensor:
+        hidden, targets = self._states(sequences)
+        if entropy:
+            logprobs, entropies = self.head.logprobs_and_entropy(hidden, targets, temperature)
+        else:
+            logprobs = self.head.logprobs(hidden, targets, temperature)
+            entropies = torch.zeros_like(logprobs)
+        return torch.stack([logprobs, self._values(hidden), entropies])
+
+    def _values(self, hidden: Tensor) -> Tensor:
+        return torch.zeros(len(hidden), device=hidden.device) if self.value_head is None else self.value_head(hidden)
+
+    @torch.no_grad()
+    def _check_head(self, source: Source) -> int:
+        """Make sure that the head applied by hand gives the model's own logits, and return the states' width."""
+        hidden = self.body.hidden([[0, 1]])
+        own = self.lm(input_ids=torch.tensor([[0, 1]], device=self.device), use_cache=False).logits[0].float()
+        if (self.head.logits(hidden) - own).abs().max() > 0.02 * own.abs().max():
+            raise UserError(
+                f"{source.key}={source.top} changes its logits in a way that the scoring pass does not know "
+                f"({self.lm.config.model_type}), so it would be trained wrongly. Use another architecture."
+            )
+        return hidden.shape[1]
+
+
+def load_policy(
+    source: Source, placement: Placement, adapter: AdapterSettings | None = None, for_ppo: bool = False
+) -> Policy:
+    """Return a policy to train with `adapter` or, without one, only to run. PPO's has a value head and a reference."""
+    is_lora = isinstance(adapter, LoraSettings)
+    model, new_weights = load_weights(AutoModelForCausalLM, source, placement, tuned=bool(adapter) and not is_lora)
+    if new_weights or any("Classification" in name for name in model.config.architectures or ()):
+        raise UserError(f"{source.key}={source.top} is not a whole causal language model. Give one, such as gpt2.")
+    frozen_copy = None
+    if adapter is None:
+        model = load_adapter(model, source) if source.adapter else model
+    elif not isinstance(adapter, LoraSettings):
+        model = merge_adapter(model, source)
+        if for_ppo:
+            frozen_copy = Policy(deepcopy(model).requires_grad_(False), source, placement.max_tokens)
+        model = model.float().requires_grad_()
+    elif source.adapter:
+        model = continue_lora(model, source, adapter)
+        if for_ppo:
+            model.load_adapter(source.adapter, "reference")
+            model.set_adapter("default")
+    else:
+        model = add_lora(model, adapter, "CAUSAL_LM")
+    policy = Policy(model, source, placement.max_tokens)
+    if for_ppo:
+        policy.frozen_copy, policy.value_head = frozen_copy, ValueHead(policy.width).to(placement.device)
+    return policy

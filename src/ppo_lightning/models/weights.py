@@ -1,0 +1,41 @@
+"""Which weights a checkpoint holds, and a fingerprint of those that it does not."""
+
+from collections.abc import Mapping
+from hashlib import blake2b
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from ppo_lightning.errors import UserError
+
+SAMPLED_VALUES = 4096
+
+
+def trained_state(module: nn.Module) -> dict[str, Tensor]:
+    """Return what training changes: trainable weights, and buffers that do not belong to a pretrained model."""
+    pretrained = tuple(f"{name}." for name, child in module.named_modules() if isinstance(child, PreTrainedModel))
+    weights = {name: weight.detach() for name, weight in module.named_parameters() if weight.requires_grad}
+    return weights | {name: buffer for name, buffer in module.named_buffers() if not name.startswith(pretrained)}
+
+
+def load_trained_state(module: nn.Module, state: Mapping[str, Tensor]) -> None:
+    """Restore `trained_state`. One tensor too many or too few is an error."""
+    own = trained_state(module)
+    if wrong := own.keys() ^ state.keys() or {name for name in own if own[name].shape != state[name].shape}:
+        raise UserError(
+            f"The checkpoint does not fit the model: {len(wrong)} tensors, such as {min(wrong)}, are missing, extra or "
+            "of another shape. Use the model and adapter settings in the run's config.yaml."
+        )
+    for name, tensor in own.items():
+        tensor.copy_(state[name])
+
+
+def frozen_fingerprint(module: nn.Module) -> str:
+    """Hash evenly spaced values of each frozen weight, rounded to bf16 so that loading it as that changes nothing."""
+    digest = blake2b(digest_size=16)
+    for weight in module.parameters():
+        if not weight.requires_grad:
+            values = weight.flatten()[:: weight.numel() // SAMPLED_VALUES + 1]
+            digest.update(values.to("cpu", torch.bfloat16).float().numpy().tobytes())
+    return digest.hexdigest()

@@ -1,0 +1,100 @@
+"""Finding what a model name stands for, and loading its config and tokenizer, with errors that name the cure."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from huggingface_hub.errors import GatedRepoError
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers.utils import cached_file
+
+from ppo_lightning.errors import UserError, first_line
+
+# These count positions from 2, so their context is that much shorter than their table of positions.
+OFFSET_POSITIONS = {"camembert", "longformer", "mpnet", "roberta", "xlm-roberta"}
+
+
+@dataclass(frozen=True)
+class Source:
+    """A model's whereabouts: full weights and, perhaps, an adapter over them."""
+
+    key: str
+    """The setting that named it, for messages."""
+    base: str
+    adapter: str | None = None
+
+    @property
+    def top(self) -> str:
+        return self.adapter or self.base
+
+    def file(self, name: str) -> Path | None:
+        """Return one of the model's own files, or None if it has none of that name."""
+        with self.loading():
+            found = cached_file(self.top, name, _raise_exceptions_for_missing_entries=False)
+        return Path(found) if found else None
+
+    def config(self) -> PreTrainedConfig:
+        with self.loading():
+            return AutoConfig.from_pretrained(self.base, trust_remote_code=False)
+
+    def context(self) -> int | None:
+        """Return the most tokens that the model can see, or None if it states no limit."""
+        config = self.config().get_text_config()
+        positions = getattr(config, "max_position_embeddings", None)
+        return positions - 2 if positions and config.model_type in OFFSET_POSITIONS else positions
+
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        name = self.top if self.file("tokenizer_config.json") else self.base
+        with self.loading():
+            tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        # Given a folder without tokenizer files, transformers makes up a tokenizer that knows only special tokens.
+        if len(tokenizer) <= len(tokenizer.all_special_ids):
+            raise UserError(f"{self.key}={name} has no tokenizer. Save one there with tokenizer.save_pretrained.")
+        return tokenizer
+
+    def eos_ids(self) -> set[int]:
+        """Return the ids that the model's configs call EOS. No other generation default is ever read."""
+        stated = [getattr(self.config().get_text_config(), "eos_token_id", None)]
+        with suppress(OSError):
+            stated.append(GenerationConfig.from_pretrained(self.base).eos_token_id)
+        return {id_ for ids in stated if ids is not None for id_ in (ids if isinstance(ids, list) else [ids])}
+
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        """Turn a library's failure to fetch or read this model into a `UserError`."""
+        try:
+            yield
+        except UserError:
+            raise
+        except Exception as error:
+            raise UserError(f"Cannot load {self.key}={self.top}: {self._explain(error)}") from error
+
+    def _explain(self, error: Exception) -> str:
+        if isinstance(error.__cause__ or error, GatedRepoError):
+            return "it is gated. Accept its licence on huggingface.co, and set HF_TOKEN to a token of that account."
+        if Path(self.top).is_dir():
+            return f"{first_line(error)}\nGive a complete folder, as save_pretrained or a finished run writes it."
+        return (
+            f"it is no folder here, and the Hub did not give it ({first_line(error)})\n"
+            f"Check the name and the network, set HF_TOKEN if the model is gated or private, "
+            f"or download it elsewhere and set {self.key} to its folder."
+        )
+
+
+def locate(name: str, key: str = "model.name") -> Source:
+    """Resolve a Hub id, a model folder, an adapter folder or a run folder."""
+    folder = Path(name).expanduser()
+    if (folder / "config.yaml").is_file() and not (folder / "config.json").is_file():
+        if not (folder / "model").is_dir():
+            raise UserError(f"{key}={name} is a run with no model yet. Resume it, or use `ppo-export run={name}`.")
+        folder /= "model"
+    if folder.is_dir():
+        name = str(folder.resolve())
+    elif folder.exists() or name.startswith((".", "/", "~")) or name.count("/") > 1:
+        raise UserError(f"{key}={name} is not a folder. Give a model's or a run's folder, or a Hub id.")
+    source = Source(key, name)
+    if adapter_config := source.file("adapter_config.json"):
+        return Source(key, json.loads(adapter_config.read_bytes())["base_model_name_or_path"], adapter=name)
+    return source

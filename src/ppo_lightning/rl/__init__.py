@@ -1,0 +1,1 @@
+"""PPO's maths, as pure functions of tensors. Imports only torch."""

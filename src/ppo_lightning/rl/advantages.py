@@ -1,0 +1,33 @@
+"""From a completion's reward to each token's advantage.
+
+Tensors are flat: the tokens of all completions, end to end, with `lengths` to tell them apart. There is no padding,
+and so no mask for a NaN to pass through.
+"""
+
+import torch
+from torch import Tensor
+
+
+def token_rewards(rewards: Tensor, log_ratio: Tensor, lengths: Tensor, kl_coef: float) -> Tensor:
+    """Return each token's KL penalty, with the completion's reward added to its last token.
+
+    `rewards` and `lengths` are [completions]. `log_ratio`, of the policy to the reference, is [tokens].
+    """
+    return (-kl_coef * log_ratio).index_add(0, lengths.cumsum(0) - 1, rewards)
+
+
+def gae(rewards: Tensor, values: Tensor, lengths: Tensor, gamma: float, lam: float) -> tuple[Tensor, Tensor]:
+    """Return generalised advantage estimates and returns. `rewards`, `values` and both results are [tokens]."""
+    last = lengths.cumsum(0) - 1
+    next_values = values.roll(-1).index_fill(0, last, 0.0)
+    advantages = rewards + gamma * next_values - values
+    for back in range(1, int(lengths.max())):
+        tokens = last[lengths > back] - back
+        advantages[tokens] += gamma * lam * advantages[tokens + 1]
+    return advantages, advantages + values
+
+
+def whiten(values: Tensor) -> Tensor:
+    """Return `values` [tokens] with mean 0 and variance 1. A lone value has no spread to measure, and becomes 0."""
+    variance = values.var() if len(values) > 1 else values.new_zeros(())
+    return (values - values.mean()) * torch.rsqrt(variance + 1e-8)

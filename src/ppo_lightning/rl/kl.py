@@ -1,0 +1,26 @@
+"""Measuring and controlling how far a policy has moved."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+
+def k3(log_ratio: Tensor) -> Tensor:
+    """Return a non-negative estimate of KL(old, new) from log(new / old) on the old policy's samples, [tokens]."""
+    return log_ratio.expm1() - log_ratio
+
+
+@dataclass
+class KLController:
+    """The KL coefficient: fixed without a `target`, else steered towards it as in Ziegler et al. (2019)."""
+
+    coef: float
+    target: float | None
+    horizon: int
+
+    def update(self, kl: float, completions: int) -> None:
+        """Adjust the coefficient after a rollout of `completions` whose mean KL was `kl`."""
+        if self.target is not None:
+            error = min(max(kl / self.target - 1, -0.2), 0.2)
+            # Beyond one horizon a rollout, the factor could reach 0 and turn the penalty into a prize.
+            self.coef *= 1 + error * min(completions / self.horizon, 1)

@@ -1,0 +1,1 @@
+"""The sampler, and the way from prompts to experience."""

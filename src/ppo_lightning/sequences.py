@@ -1,0 +1,59 @@
+"""Token sequences, and how they are grouped into forward passes."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+
+class Tokens(NamedTuple):
+    """A sequence, and the [start, end) spans of it whose log-probabilities are wanted. No span starts at 0."""
+
+    ids: Sequence[int]
+    spans: tuple[tuple[int, int], ...]
+
+    @classmethod
+    def join(cls, prompt: Sequence[int], completion: Sequence[int]) -> "Tokens":
+        return cls([*prompt, *completion], ((len(prompt), len(prompt) + len(completion)),))
+
+    @property
+    def targets(self) -> int:
+        return sum(end - start for start, end in self.spans)
+
+
+def packed_groups(lengths: Sequence[int], budget: int) -> list[list[int]]:
+    """Return indices in groups whose lengths add up to at most `budget`. A longer row is alone."""
+    groups: list[list[int]] = []
+    room: list[int] = []
+    for index in _longest_first(lengths):
+        group = next((g for g, free in enumerate(room) if free >= lengths[index]), len(groups))
+        if group == len(groups):
+            groups.append([])
+            room.append(budget)
+        groups[group].append(index)
+        room[group] -= lengths[index]
+    return groups
+
+
+def padded_groups(lengths: Sequence[int], budget: int) -> list[list[int]]:
+    """Return indices in groups that, padded to their longest, fit `budget` and are at most a tenth padding."""
+    groups: list[list[int]] = []
+    width = real = 0
+    for index in _longest_first(lengths):
+        slots = width * (len(groups[-1]) + 1) if groups else 0
+        if not groups or slots > budget or real + lengths[index] < 0.9 * slots:
+            groups.append([])
+            width, real = lengths[index], 0
+        groups[-1].append(index)
+        real += lengths[index]
+    return groups
+
+
+def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
+    """Return the length of the common prefix."""
+    shortest = min(len(first), len(second))
+    if first[:shortest] == second[:shortest]:
+        return shortest
+    return next((i for i in range(shortest) if first[i] != second[i]), shortest)
+
+
+def _longest_first(lengths: Sequence[int]) -> list[int]:
+    return sorted(range(len(lengths)), key=lambda index: -lengths[index])

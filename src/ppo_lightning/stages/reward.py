@@ -1,0 +1,106 @@
+"""Training a reward model, on scores or on preference pairs."""
+
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchmetrics import CatMetric
+from torchmetrics.functional import mean_absolute_error, pearson_corrcoef, spearman_corrcoef
+
+from ppo_lightning.config.stages import RewardConfig
+from ppo_lightning.data.examples import Judgement
+from ppo_lightning.data.formatter import Formatter
+from ppo_lightning.errors import UserError
+from ppo_lightning.models.blocks import checkpoint_activations
+from ppo_lightning.models.export import export_scorer
+from ppo_lightning.models.loading import Placement
+from ppo_lightning.models.scorer import new_scorer, padding_id
+from ppo_lightning.pretrained import locate
+from ppo_lightning.rl.losses import bradley_terry_loss
+from ppo_lightning.sequences import packed_groups
+from ppo_lightning.stages.supervised import SupervisedStage
+
+
+class RewardModule(SupervisedStage[RewardConfig]):
+    """Trains a model that scores a text: by squared error on scores, or by Bradley-Terry on pairs."""
+
+    def setup(self, stage: str) -> None:
+        kinds = {len(row.sides) for rows in (self.data.split.train, self.data.split.val) for row in rows}
+        if len(kinds) > 1:
+            raise UserError("The data has both scores and pairs. Give data.train and data.val one kind.")
+        if kinds == {1} and self.config.reward_model.margin:
+            raise UserError("reward_model.margin is for pairs, and this data has scores. Remove it.")
+
+    def build(self, placement: Placement, formatter: Formatter) -> None:
+        config, pad = self.config, padding_id(formatter.tokenizer)
+        self.scorer = new_scorer(locate(config.model.name), config.adapter, config.reward_model.head, placement, pad)
+        if config.hardware.activation_checkpointing:
+            checkpoint_activations(self.scorer.model)
+        self.val_outputs = CatMetric(nan_strategy="disable")
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        width = self.scorer.model.get_input_embeddings().embedding_dim
+        return [self.group(self.scorer, self.config.learning_rate(width))]
+
+    def micro_batches(self, batch: Sequence[Judgement]) -> list[list[int]]:
+        if batch[0].score is None:
+            return packed_groups([sum(map(len, row.sides)) for row in batch], self.scorer.max_tokens)
+        return self.scorer.micro_batches([len(row.sides[0]) for row in batch])
+
+    def losses(self, rows: Sequence[Judgement]) -> Tensor:
+        return self._losses(self._outputs(rows), rows)
+
+    def size(self, batch: Sequence[Judgement]) -> tuple[int, int]:
+        return len(batch), sum(len(side) for row in batch for side in row.sides)
+
+    def on_validation_start(self) -> None:
+        super().on_validation_start()
+        self._val_rows: list[Judgement] = []
+
+    def validation_step(self, batch: Sequence[Judgement]) -> None:
+        self.val_outputs.update(self._outputs(batch).flatten())
+        self._val_rows += batch
+
+    def on_validation_epoch_end(self) -> None:
+        rows = self._val_rows
+        outputs = self.val_outputs.compute().view(len(rows), -1)
+        self.val_outputs.reset()
+        self.scorer.mean.copy_(outputs.mean())
+        self.scorer.std.fill_(outputs.std(correction=0).item() or 1.0)
+        lengths = outputs.new_tensor([row.characters for row in rows])
+        if rows[0].score is None:
+            quality = {"val/accuracy": _accuracy(outputs), "val/length_accuracy": _accuracy(lengths)}
+        else:
+            quality = _regression(outputs[:, 0], lengths[:, 0], outputs.new_tensor([row.score for row in rows]))
+        self.validation_metrics = self.report({"val/loss": self._losses(outputs, rows).mean(), **quality})
+
+    def export(self, folder: Path, merged: bool | None = None) -> None:
+        export_scorer(self.scorer, self.formatter, folder, merged=merged is not False)
+
+    def _outputs(self, rows: Sequence[Judgement]) -> Tensor:
+        """Return [rows, sides]."""
+        return self.scorer([side for row in rows for side in row.sides]).view(len(rows), -1)
+
+    def _losses(self, outputs: Tensor, rows: Sequence[Judgement]) -> Tensor:
+        if rows[0].score is None:
+            return bradley_terry_loss(outputs[:, 0], outputs[:, 1], self.config.reward_model.margin)
+        return (outputs[:, 0] - outputs.new_tensor([row.score for row in rows])).square()
+
+
+def _accuracy(pairs: Tensor) -> Tensor:
+    """Return how often the first of [pairs, 2] is the larger. A tie counts as half."""
+    return (torch.sign(pairs[:, 0] - pairs[:, 1]).mean() + 1) / 2
+
+
+def _regression(outputs: Tensor, lengths: Tensor, scores: Tensor) -> dict[str, Tensor]:
+    metrics = {"val/mae": mean_absolute_error(outputs, scores)}
+    for prefix, predictions in (("val/", outputs), ("val/length_", lengths)):
+        # What never varies has no correlation. An untrained head that gives 0 for every text is such a case.
+        if len(predictions.unique()) > 1 and len(scores.unique()) > 1:
+            with warnings.catch_warnings(action="ignore"):
+                metrics[f"{prefix}pearson"] = pearson_corrcoef(predictions, scores)
+            metrics[f"{prefix}spearman"] = spearman_corrcoef(predictions, scores)
+    return metrics

@@ -1,0 +1,44 @@
+"""What SFT and reward training share: a step that is one optimizer step over a batch of rows."""
+
+from collections.abc import Sequence
+from typing import Any, Self, TypeVar
+
+from torch import Tensor
+
+from ppo_lightning.config.stages import SupervisedConfig
+from ppo_lightning.rollout.stopwatch import Stopwatch
+from ppo_lightning.stages.base import Stage
+
+Config = TypeVar("Config", bound=SupervisedConfig)
+
+
+class SupervisedStage(Stage[Config]):
+    def micro_batches(self, batch: Sequence[Any]) -> list[list[int]]:
+        """Return the rows that share a forward pass."""
+        raise NotImplementedError
+
+    def losses(self, rows: Sequence[Any]) -> Tensor:
+        """Return the loss of each token or row that counts."""
+        raise NotImplementedError
+
+    def size(self, batch: Sequence[Any]) -> tuple[int, int]:
+        """Return how many losses a batch has, and how many tokens."""
+        raise NotImplementedError
+
+    def training_step(self, batch: Sequence[Any]) -> dict[str, Any]:
+        (count, tokens), total, stopwatch = self.size(batch), 0.0, Stopwatch(self.device)
+        with stopwatch("step"):
+            for rows in self.micro_batches(batch):
+                loss = self.losses([batch[row] for row in rows]).sum() / count
+                self.manual_backward(loss)
+                total += loss.item()
+            norm = self.apply_gradients()
+        speed = {"tokens/total": tokens, "tokens/per_s": tokens / stopwatch.seconds["step"]}
+        return self.finish_step({"train/loss": total, "optim/grad_norm": norm, **speed, **stopwatch.metrics()})
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        super().on_train_batch_start(batch, batch_idx)
+        self.train()
+
+    def train(self, mode: bool = True) -> Self:
+        return super().train(mode and self.config.dropout)

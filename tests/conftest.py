@@ -1,0 +1,88 @@
+import functools
+import importlib
+import sys
+from typing import NamedTuple
+
+import huggingface_hub
+import pytest
+import torch
+from hypothesis import settings
+
+from tests import tiny
+from tests.helpers import RAGGED, REWARDS, write_jsonl
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def isolated(request, monkeypatch, tmp_path):
+    """Work in an empty folder. Unless the test is slow, download nothing and use one thread, as suits tiny models."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("COLUMNS", "200")
+    if not request.node.get_closest_marker("slow"):
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+        monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+        torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    """Return the folder of a tiny model, built once for each set of arguments."""
+
+    @functools.cache
+    def build(architecture="gpt2", alphabet=None, chat=False, **options):
+        tok = tiny.letters(alphabet) if alphabet else None
+        if chat:
+            tok = tiny.tokenizer("<s> $A" if architecture == "llama" else "$A", tiny.CHATML)
+        return tiny.save(tmp_path_factory.mktemp(architecture), architecture, tok, **options)
+
+    return build
+
+
+@pytest.fixture(params=["32-true", "bf16-mixed"])
+def precision(request):
+    return request.param
+
+
+@pytest.fixture
+def prompts(tmp_path):
+    return write_jsonl(tmp_path / "prompts.jsonl", [{"prompt": prompt} for prompt in RAGGED])
+
+
+class Result(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """Run a command's entry point in this process. Unless `fails`, it must succeed."""
+
+    def run(name, *arguments, fails=False):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", [f"ppo-{name}", *map(str, arguments)])
+        status = 0
+        try:
+            importlib.import_module(f"ppo_lightning.commands.{name}").main()
+        except SystemExit as stop:
+            status = stop.code
+        result = Result(status, *capsys.readouterr())
+        assert bool(status) == fails, result.err
+        return result
+
+    return run
+
+
+@pytest.fixture
+def ppo_job(model, prompts):
+    """The overrides of a tiny PPO run."""
+    reward = ["reward=function", f"reward.function={REWARDS}:variety"]
+    return [
+        f"model.name={model()}",
+        f"data.train={prompts}",
+        *reward,
+        "ppo.rollout_size=4",
+        "sampling.max_new_tokens=5",
+    ]

@@ -1,0 +1,89 @@
+"""Short ways to run the product in a test."""
+
+import json
+from pathlib import Path
+
+import torch
+from lightning import Callback, Trainer
+
+from ppo_lightning import DataModule, PPOConfig, PPOModule
+from ppo_lightning.config.groups import DataSettings, SamplingSettings
+from ppo_lightning.data.formatter import Formatter
+from ppo_lightning.models.loading import Placement
+from ppo_lightning.models.policy import load_policy
+from ppo_lightning.pretrained import locate
+from ppo_lightning.rollout.sampler import Sampler
+
+REWARDS = Path(__file__).parent / "example_rewards.py"
+RAGGED = ["a", "the film was good and very dull"[:26], " the story is very" * 7 + " a cat", "yes no", "it is a dog"]
+
+
+def write_jsonl(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(path)
+
+
+def read_jsonl(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def placement(max_tokens=512, dtype=torch.float32):
+    return Placement(torch.device("cpu"), dtype, max_tokens)
+
+
+def autocast(precision):
+    return torch.autocast("cpu", torch.bfloat16, enabled=precision == "bf16-mixed")
+
+
+def formatter_for(model, asks=False, generates=True, **settings):
+    source = locate(model)
+    return Formatter.choose(
+        source.tokenizer(), DataSettings(**settings), source.context(), asks=asks, generates=generates
+    )
+
+
+def sampler_for(model, max_tokens=512, max_rows=64, **settings):
+    policy = load_policy(locate(model), placement(max_tokens))
+    return Sampler(policy, formatter_for(model), SamplingSettings(**settings), max_rows)
+
+
+def variety(completions):
+    return [len(set(str(text))) / 10 for text in completions]
+
+
+class Recorder(Callback):
+    """Keeps each step's metrics, samples and gradients."""
+
+    def __init__(self):
+        self.metrics, self.samples, self.gradients = [], [], []
+
+    def on_before_optimizer_step(self, trainer, module, optimizer):
+        self.gradients.append(torch.cat([w.grad.flatten() for w in module.parameters() if w.grad is not None]))
+
+    def on_train_batch_end(self, trainer, module, outputs, *_):
+        self.metrics.append(outputs["metrics"])
+        self.samples.append(module.samples)
+
+    def column(self, name):
+        return [metrics[name] for metrics in self.metrics]
+
+
+def fit(module, steps, precision="32-true", callbacks=(), **options):
+    """Train with a plain Trainer, as a user of the Python interface would."""
+    recorder = Recorder()
+    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+    options = {"limit_val_batches": 0, "accelerator": "cpu", **quiet, **options}
+    trainer = Trainer(max_steps=steps, precision=precision, callbacks=[recorder, *callbacks], **options)
+    trainer.fit(module, datamodule=DataModule(module.config))
+    return recorder
+
+
+def ppo_module(model, data, reward=variety, **settings):
+    groups = {
+        "model": {"name": model},
+        "data": {"train": data},
+        "sampling": {"max_new_tokens": 6},
+        "ppo": {"rollout_size": 8},
+    }
+    merged = {key: groups[key] | value if key in groups else value for key, value in settings.items()}
+    return PPOModule(PPOConfig(**groups | merged), reward)
