@@ -65,6 +65,6 @@ class Body:
         """Try it, since an architecture that ignores the borders between packed sequences does so silently."""
         row = [1, 0]
         alone = self._padded([row]).float()
-        first, second = (self._packed([before, row])[-len(row) :].float() for before in ([2, 2], [0, 1]))
+        first, second = (self._packed([before, row])[-len(row) :].float() for before in ([1, 1], [0, 1]))
         size = alone.abs().max()
         return bool((first - second).abs().max() <= 1e-6 * size and (first - alone).abs().max() <= 0.05 * size)

@@ -7,6 +7,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
+from ppo_lightning.models.matmul import product
+
 KEPT_LOGITS = 2**26
 """How many logits a forward pass keeps for its backward pass. The rest are computed again."""
 
@@ -80,11 +82,10 @@ class _LogProbs(torch.autograd.Function):
                 # The gradient of a log-probability by the logits is one-hot(target) - softmax.
                 grad = odds.mul_(-upstream[rows] / total).scatter_add_(1, targets[rows, None], upstream[rows])
                 grad = grad.to(weight.dtype)
-                hidden_grad[rows] = grad @ weight
+                hidden_grad[rows] = product(grad, weight.T)
                 if ctx.needs_input_grad[1]:
-                    weight_grad = (
-                        grad.T @ hidden[rows] if weight_grad is None else weight_grad.addmm_(grad.T, hidden[rows])
-                    )
+                    part = product(grad.T, hidden[rows].T)
+                    weight_grad = part if weight_grad is None else weight_grad.add_(part)
         return hidden_grad, weight_grad, None, None, None
 
 
@@ -102,8 +103,7 @@ def _softmax(hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float
 
 
 def _project(hidden: Tensor, weight: Tensor) -> Tensor:
-    # With few rows, a CPU is up to three times faster when the large matrix is on the left.
-    return ((weight @ hidden.T).T if hidden.is_cpu else hidden @ weight.T).float()
+    return product(hidden, weight).float()
 
 
 def _chunks(hidden: Tensor) -> list[slice]:

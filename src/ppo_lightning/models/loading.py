@@ -10,6 +10,7 @@ from transformers.activations import NewGELUActivation
 
 from ppo_lightning.config.groups import HardwareSettings, ModelSettings
 from ppo_lightning.errors import UserError
+from ppo_lightning.models.matmul import route_linear_layers
 from ppo_lightning.pretrained import Source
 
 TRAINING_BYTES = 16
@@ -58,6 +59,7 @@ def load_weights(
             **options,
         )
     _fuse_gelu(model)
+    route_linear_layers(model)
     return model.eval(), {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
 
 
