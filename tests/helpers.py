@@ -14,6 +14,7 @@ from ppo_lightning.models.policy import load_policy
 from ppo_lightning.pretrained import locate
 from ppo_lightning.rollout.sampler import Sampler
 
+ROOT = Path(__file__).parent.parent
 REWARDS = Path(__file__).parent / "example_rewards.py"
 RAGGED = ["a", "the film was good and very dull"[:26], " the story is very" * 7 + " a cat", "yes no", "it is a dog"]
 
@@ -25,6 +26,14 @@ def write_jsonl(path, rows):
 
 def read_jsonl(path):
     return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def checkpoint(run, name="last"):
+    return torch.load(f"{run}/checkpoints/{name}.ckpt", weights_only=True)
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
 def placement(max_tokens=512, dtype=torch.float32):

@@ -45,7 +45,7 @@ def test_logprobs_and_gradients_equal_transformers(model, architecture, entropy)
         torch.testing.assert_close(mine.grad, theirs.grad, atol=3e-4, rtol=1e-3)
 
 
-@pytest.mark.parametrize(("architecture", "packs"), [("gpt2", True), ("llama", True), ("opt", False), ("bloom", False)])
+@pytest.mark.parametrize(("architecture", "packs"), [("gpt2", True), ("llama", True), ("opt", True), ("bloom", False)])
 def test_sequences_are_packed_only_where_that_is_exact(model, architecture, packs):
     assert load_policy(locate(model(architecture)), placement()).body.packs == packs
 
@@ -61,7 +61,7 @@ def test_short_prompt_scores_alike_alone_and_beside_a_long_one(model, precision,
 
 
 def test_padded_slots_reach_no_loss_and_no_gradient(model, precision):
-    policy = load_policy(locate(model("opt")), placement(), NoAdapter(), for_ppo=True)
+    policy = load_policy(locate(model("bloom")), placement(), NoAdapter(), for_ppo=True)
     sequences = ragged(((22, 5), (19, 5)))
 
     def gradient():

@@ -29,7 +29,8 @@ def distance(p, q):
 
 @pytest.mark.parametrize(("adapter", "lr"), [("none", 2e-3), ("lora", 2e-3)])
 def test_ppo_converges_to_the_optimum_of_the_kl_penalised_objective(model, tmp_path, adapter, lr):
-    folder, steps = model("llama", "ab"), 100
+    # Without a BOS, a rotary model cannot tell "a" from "aa", and so cannot express the optimum.
+    folder, steps = model("gpt2", "ab"), 100
     reference = distribution(AutoModelForCausalLM.from_pretrained(folder))
     rewards = torch.tensor(reward(["".join(" ab"[token] for token in y).strip() for y in COMPLETIONS]))
     optimum, timid = ((reference.log() + rewards / coef).softmax(0) for coef in (COEF, 2 * COEF))

@@ -178,7 +178,7 @@ def test_no_forward_pass_grows_with_the_rollout(model, prompts, precision):
     assert max(rows for rows, _ in sizes) <= 8
 
 
-@pytest.mark.parametrize("architecture", ["gpt2", "opt"])
+@pytest.mark.parametrize("architecture", ["gpt2", "bloom"])
 def test_token_budget_changes_no_gradient(model, letter_prompts, architecture, precision):
     def gradient(max_tokens):
         settings = {"ppo": {"rollout_size": 48}, "sampling": {"max_new_tokens": 20}, "optim": {"max_grad_norm": None}}

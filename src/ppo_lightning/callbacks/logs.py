@@ -7,6 +7,7 @@ from typing import Any
 
 from lightning import Callback, Trainer
 from lightning.pytorch.loggers import Logger, TensorBoardLogger
+from torch.utils.tensorboard.summary import hparams
 
 from ppo_lightning.callbacks.run_folder import RunFolder
 from ppo_lightning.config.base import flatten
@@ -80,7 +81,9 @@ class RunLog(Callback):
                 key: value if isinstance(value, int | float) else str(value)
                 for key, value in flatten(self.config).items()
             }
-            self.board.log_hyperparams(settings, module.validation_metrics, step=0)
+            # Lightning's `log_hyperparams` would log the metrics a second time.
+            for summary in hparams(settings, module.validation_metrics):
+                self.board.experiment.file_writer.add_summary(summary)
 
     def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
         samples = module.samples[:SAMPLES_A_STEP]

@@ -35,7 +35,8 @@ class ProgressBar(Callback):
         if not self.bar.disable:
             self.bar.stop()
 
-    on_exception = on_train_end
+    def on_exception(self, *_: Any) -> None:
+        self.on_train_end()
 
 
 def before_and_after(before: Mapping[str, float], after: Mapping[str, float]) -> Table:

@@ -81,7 +81,7 @@ def parse_tool(schema: type[T], values: Values, given: Collection[str], unused: 
     for key in given:
         if any(f"{key}.".startswith(f"{name}.") for name in (*TRAINING_ONLY, *unused)):
             raise UserError(f"{key} does nothing in this command. Remove it.")
-    required = {field.name for field in fields(schema) if _default(field) is MISSING}
+    required = {field.name for field in fields(schema) if _default(field) is MISSING}  # type: ignore[arg-type]
     absent = {key for key in required if values.get(key) is None}
     return parse(schema, {key: value for key, value in values.items() if key not in {*TRAINING_ONLY, *absent}})
 

@@ -57,7 +57,7 @@ def _evaluate(values: Values, given: list[str]) -> None:
 
 def _over_run(trained: Values, values: Values, given: list[str]) -> Values:
     """Return the run's own settings, with those of the command line over them."""
-    merged = values | {key: trained.get(key) for key in INHERITED if key not in given}
+    merged: Values = values | {key: trained.get(key) for key in INHERITED if key not in given}
     if merged["reward"] is None and any(key.startswith("reward.") for key in given):
         merged["reward"] = values["reward"]
     if "data.train" in given:

@@ -44,6 +44,6 @@ def diversity(completions: Sequence[Sequence[int]]) -> list[float]:
 
     It is 1 if nothing is ever repeated, and near 0 if every completion is the same. A lone token is its own pair.
     """
-    pairs = [list(pairwise(tokens)) or [tuple(tokens)] for tokens in completions]
+    pairs: list[list[tuple[int, ...]]] = [list(pairwise(tokens)) or [tuple(tokens)] for tokens in completions]
     counts = Counter(pair for own in pairs for pair in own)
     return [sum(1 / counts[pair] for pair in own) / len(own) for own in pairs]

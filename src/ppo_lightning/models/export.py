@@ -26,6 +26,9 @@ def export_policy(policy: Policy, formatter: Formatter, folder: Path, merged: bo
 
 
 def export_scorer(scorer: Scorer, formatter: Formatter, folder: Path, merged: bool) -> None:
+    tokenizer = formatter.tokenizer
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token  # As in the model's config, so that transformers can score a batch.
     _write(scorer.model, formatter, folder, merged)
     if scorer.head is not None:
         save_file(scorer.head.state_dict(), folder / HEAD_FILE)

@@ -58,7 +58,8 @@ class Term:
             raise
         except Exception as error:
             raise UserError(f"The reward {self.name} raised {describe(error)} Mend it, and run again.") from error
-        is_list = isinstance(answer, Iterable) and not isinstance(answer, str | dict) and getattr(answer, "ndim", 1)
+        is_scalar = isinstance(answer, str | dict) or getattr(answer, "ndim", None) == 0
+        is_list = isinstance(answer, Iterable) and not is_scalar
         values = list(answer) if is_list else []
         if len(values) != len(records):
             gave = f"{len(values)} scores" if is_list else f"a {type(answer).__name__}"

@@ -78,6 +78,10 @@ class RewardModule(SupervisedStage[RewardConfig]):
         self.validation_metrics = self.report({"val/loss": self._losses(outputs, rows).mean(), **quality})
 
     def export(self, folder: Path, merged: bool | None = None) -> None:
+        if merged is False and locate(self.config.model.name).adapter:
+            raise UserError(
+                "This reward model lies over an earlier adapter, so it is whole only merged. Set merged=true."
+            )
         export_scorer(self.scorer, self.formatter, folder, merged=merged is not False)
 
     def _outputs(self, rows: Sequence[Judgement]) -> Tensor:

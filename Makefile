@@ -1,0 +1,40 @@
+PYTHON ?= python3
+BIN := .venv/bin
+TESTED_TORCH := torch==2.13.0
+TORCH_FITS := import importlib.metadata as m; assert tuple(map(int, m.version("torch").split(".")[:2])) >= (2, 11)
+
+.PHONY: setup demo pipeline lint test test-slow docs
+
+setup: .venv/installed  ## Make .venv. TORCH=<requirement> chooses the build of torch.
+
+.venv/installed: pyproject.toml $(if $(TORCH),always)
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+ifdef TORCH
+	$(BIN)/pip install --quiet $(foreach word,$(TORCH),'$(word)')
+else
+	$(BIN)/python -c '$(TORCH_FITS)' 2>/dev/null || $(BIN)/pip install --quiet '$(TESTED_TORCH)'
+endif
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+always:
+
+demo: setup  ## Teach distilgpt2 to continue film reviews positively.
+	$(BIN)/python train.py
+
+pipeline: setup  ## SFT, a reward model, PPO and an evaluation by the true reward. SEED=1 changes the seed.
+	PATH="$(CURDIR)/$(BIN):$$PATH" examples/pipeline/run.sh $(SEED)
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+test: setup  ## No downloads.
+	$(BIN)/pytest -q
+
+test-slow: setup  ## Real models from the Hub.
+	$(BIN)/pytest -q -m slow
+
+docs: setup  ## Write docs/config.md from the schema.
+	$(BIN)/python docs/write_config.py

@@ -1,0 +1,115 @@
+"""Each mistake gives one message with its cause and its cure, a non-zero exit and no traceback."""
+
+import json
+import re
+import shutil
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
+from threading import Thread
+
+import huggingface_hub
+import pytest
+
+from tests.helpers import REWARDS
+
+FILES = {
+    "empty.jsonl": "",
+    "broken.jsonl": '{"prompt": "a"}\n{"prompt": \n',
+    "columns.csv": "Topic,Body\na,b\n",
+    "comma.csv": "prompt,answer\nwell, well,b\n",
+    "rows.xlsx": "",
+    "blank.jsonl": '{"prompt": " "}\n',
+    "syntax.py": "def reward(:\n",
+}
+MISTAKES = [
+    ("ppo.kl.cof=1", "ppo.kl.cof is not a setting. Did you mean ppo.kl.coef?"),
+    ("+ppo.colour=1", "ppo.colour is not a setting here. Remove it"),
+    ("batch_size=4", "only of stage=sft and stage=reward. Remove it"),
+    ("model=gpt5", "There is no model=gpt5. Choose one of: .*llama7b"),
+    ("stage=dpo", "There is no stage=dpo. Choose one of: ppo, reward, sft"),
+    ("ppo.rollout_size=0", "ppo.rollout_size=0 is not possible: it should be greater than 0"),
+    ("ppo.lam=1.5", "ppo.lam=1.5 is not possible: it should be less than or equal to 1"),
+    ("optim.lr=fast", "optim.lr='fast' is not possible: it should be a valid number"),
+    ("ppo.minibatch_size=9", "is more than ppo.rollout_size=4. Lower it"),
+    ("sampling.temperature=0", "Set it above 0"),
+    ("sampling.max_new_tokens=500", "leaves no room for a prompt in the model's 160 tokens. Lower it"),
+    ("adapter=none adapter.r=4", "adapter.r is not a setting of this adapter. Set adapter=KIND"),
+    ("adapter.target_modules=[q_proj]", "names q_proj.*Use: c_attn"),
+    ("hardware=cpu hardware.precision=fp16", "needs a GPU. Use bf16"),
+    ("resume=nowhere", "resume=nowhere has no checkpoint. Give a run folder"),
+    ("data.template={{x}}", "Quote a value"),
+    ("data.template='{{topic}}'", "line 1: data.template failed: 'topic' is undefined. The row has: prompt"),
+    ("data.train=absent.csv", "data.train=absent.csv does not exist.*Give a file"),
+    ("data.train=empty.jsonl", "has no rows. Give a file with at least one"),
+    ("data.train=broken.jsonl", "broken.jsonl, line 2: this is not valid JSON.*Mend or remove the row"),
+    ("data.train=columns.csv", r"no prompt column \(found: Topic, Body\). Set data.columns.prompt=Topic"),
+    ("data.train=comma.csv", "comma.csv, line 2: this row has 3 cells.*put quotes around"),
+    ("data.train=rows.xlsx", "of no known kind. Save it as one of"),
+    ("data.train=blank.jsonl", "1 with an empty prompt.*No row is left. Check data.columns"),
+    ("data.val_size=5", "leaves none of the 5 prompts to train on. Lower it"),
+    ("model.name=./absent", "model.name=./absent is not a folder. Give a model's or a run's folder"),
+    ("model.name=nobody/nothing", "the Hub did not give it.*HF_TOKEN.*set model.name to its folder"),
+    (
+        "model=llama7b model.name=huggyllama/llama-7b",
+        "Cannot load model.name=huggyllama/llama-7b.*download it elsewhere",
+    ),
+    ("reward.function=null", "Set reward.function=FILE.py:NAME"),
+    ("reward.function=absent.py:f", "absent.py does not exist.*Give the file's path"),
+    ("reward.function=syntax.py:reward", "SyntaxError.*syntax.py, line 1.*Mend it"),
+    (f"reward.function={REWARDS}:varity", r"has no function varity \(it has: variety"),
+    (f"reward.function={REWARDS}:raises", r"KeyError: 'no such key' \(.*example_rewards.py, line \d+\). Mend it"),
+    (f"reward.function={REWARDS}:not_a_number", r"prompts.jsonl, line \d: .* returned nan. Return a finite number"),
+    (f"reward.function={REWARDS}:too_few", "returned 1 scores for 5 completions. Return a list with one each"),
+]
+
+
+def refusal(command, *arguments):
+    result = command("train", *arguments, "output_dir=run", fails=True)
+    assert result.err.count("Error: ") >= 1 and "Traceback" not in result.err and not result.out
+    assert not Path("run").exists() or not any(Path("run").iterdir())
+    return result.err
+
+
+@pytest.mark.parametrize(("overrides", "message"), MISTAKES, ids=[overrides[-40:] for overrides, _ in MISTAKES])
+def test_mistake_is_named_with_its_cure(command, ppo_job, overrides, message):
+    for name, text in FILES.items():
+        Path(name).write_text(text)
+    assert re.search(message, refusal(command, *ppo_job, *overrides.split()), re.DOTALL)
+
+
+def test_model_that_cannot_fit_is_refused_before_its_weights_are_read(command, ppo_job, model):
+    folder = Path(shutil.copytree(model("llama"), "huge"))
+    (folder / "model.safetensors").unlink()
+    config = json.loads((folder / "config.json").read_text()) | {"intermediate_size": 10**11}
+    (folder / "config.json").write_text(json.dumps(config))
+    message = refusal(command, *ppo_job, "model=llama7b", "model.name=huge")
+    assert re.search(r"needs at least \d+ GB, but this \w+ has \d+ GB. Use a smaller model", message)
+
+
+def test_classifier_is_refused_as_a_policy(command, ppo_job, model):
+    assert "not a whole causal language model" in refusal(command, *ppo_job, f"model.name={model(labels=('a', 'b'))}")
+
+
+def test_gated_model_names_the_token(command, ppo_job, monkeypatch):
+    class GatedHub(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(401)
+            self.send_header("X-Error-Code", "GatedRepo")
+            self.end_headers()
+
+        do_HEAD = do_GET
+
+    with HTTPServer(("127.0.0.1", 0), GatedHub) as server:
+        Thread(target=server.serve_forever, daemon=True).start()
+        address, constants = f"http://127.0.0.1:{server.server_port}", huggingface_hub.constants
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
+        for name, value in {
+            "HF_HUB_OFFLINE": False,
+            "ENDPOINT": address,
+            "HUGGINGFACE_CO_URL_TEMPLATE": template,
+        }.items():
+            monkeypatch.setattr(constants, name, value)
+        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+        message = refusal(command, *ppo_job, "model.name=owner/gated")
+        server.shutdown()
+    assert re.search("it is gated.*HF_TOKEN", message)

@@ -1,0 +1,33 @@
+from copy import deepcopy
+
+import pytest
+import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from ppo_lightning.models.matmul import SMALLEST_MATRIX, route_linear_layers
+
+
+@pytest.mark.parametrize("trained", [True, False])
+@pytest.mark.parametrize("shape", [(5, 256), (2, 3, 256)])
+@pytest.mark.parametrize(
+    "layer", [nn.Linear(256, 300), nn.Linear(256, 300, bias=False), Conv1D(300, 256)], ids=["bias", "plain", "conv1d"]
+)
+def test_routed_layer_gives_the_outputs_and_gradients_of_torch(layer, shape, trained):
+    assert layer.weight.numel() >= SMALLEST_MATRIX
+    plain, routed = (deepcopy(layer).requires_grad_(trained) for _ in range(2))
+    route_linear_layers(routed)
+    rows, upstream = torch.randn(shape, requires_grad=True), torch.randn(*shape[:-1], 300)
+
+    def results(module):
+        output = module(rows)
+        return output, torch.autograd.grad(output, [rows, *(module.parameters() if trained else ())], upstream)
+
+    torch.testing.assert_close(results(routed), results(plain), atol=1e-4, rtol=0)
+
+
+def test_copy_of_a_routed_layer_uses_its_own_weights():
+    route_linear_layers(layer := nn.Linear(4, 4, bias=False))
+    copy = deepcopy(layer)
+    nn.init.zeros_(layer.weight)
+    assert copy(torch.ones(4)).abs().sum() > 0

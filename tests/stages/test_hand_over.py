@@ -1,0 +1,61 @@
+"""Each stage takes the last one's run folder as it is."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from ppo_lightning.callbacks.checkpoints import read_checkpoint
+from ppo_lightning.models.policy import load_policy
+from ppo_lightning.pretrained import locate
+from ppo_lightning.sequences import Tokens
+from ppo_lightning.stages.registry import rebuild
+from tests.helpers import placement, read_jsonl, write_jsonl
+from tests.stages.test_reward import SCORED, as_ppo_scores
+
+TEXT = [Tokens.join([5, 6, 7], [8, 9, 10])]
+
+
+@torch.no_grad()
+def logprobs(name):
+    return load_policy(locate(name), placement())(TEXT).logprobs
+
+
+@pytest.mark.parametrize("second", ["none", "lora"])
+@pytest.mark.parametrize("first", ["none", "lora"])
+def test_sft_run_is_the_reference_of_ppo_also_after_a_resume_and_stays_in_the_export(
+    command, model, ppo_job, first, second
+):
+    small = ["data.max_length=40", "max_steps=3", "optim.lr=1e-2"]
+    command("train", "stage=sft", f"model.name={model()}", f"adapter={first}", *small, "output_dir=sft")
+    command("train", "stage=reward", "model.name=sft", f"adapter={second}", *small, "output_dir=rm")
+    job = [*ppo_job[1:2], "model.name=sft", f"adapter={second}", "reward=model", "reward.name=rm", *ppo_job[-2:]]
+    job += ["optim.lr=1e-4", "resume=auto"]
+    for run, steps in (("whole", 3), ("ppo", 2), ("ppo", 3)):
+        command("train", *job, f"output_dir={run}", f"max_steps={steps}")
+    kl = [[line["policy/kl"] for line in read_jsonl(f"{run}/metrics.jsonl")] for run in ("ppo", "whole")]
+    assert kl[0] == kl[1] and abs(kl[0][0]) < 1e-4 < abs(kl[0][2])
+
+    module = rebuild(saved := read_checkpoint(Path("ppo/checkpoints/last.ckpt")))
+    module.load_state_dict(saved["state_dict"])
+    torch.testing.assert_close(module.policy(TEXT, reference=True).logprobs, logprobs("sft"), atol=1e-4, rtol=0)
+    command("export", "run=ppo", "output_dir=merged")
+    assert not Path("merged/adapter_config.json").exists() and AutoModelForCausalLM.from_pretrained("merged")
+    for export in ("ppo", "merged"):
+        torch.testing.assert_close(logprobs(export), module.policy(TEXT).logprobs, atol=1e-4, rtol=0)
+        assert (logprobs(export) - logprobs("sft")).norm() < 0.3 * (logprobs(model()) - logprobs("sft")).norm()
+
+
+@pytest.mark.parametrize("way", ["adapter=none", "adapter=lora", "reward_model.head=mlp"])
+def test_reward_model_on_an_sft_adapter_scores_alike_after_export(command, model, way):
+    small = ["data.max_length=40", "max_steps=3", "optim.lr=1e-2"]
+    command("train", "stage=sft", f"model.name={model()}", "adapter=lora", *small, "output_dir=sft")
+    data = write_jsonl(Path("rows.jsonl"), SCORED)
+    command("train", "stage=reward", "model.name=sft", way, f"data.train={data}", *small, "output_dir=rm")
+    loss = json.loads(Path("rm/summary.json").read_text())["after"]["val/loss"]
+    if way == "adapter=lora":
+        assert "Set merged=true" in command("export", "run=rm", "merged=false", fails=True).err
+    errors = as_ppo_scores("rm", SCORED).total - torch.tensor([0.0, 1] * 3)
+    assert errors.square().mean().item() == pytest.approx(loss, rel=1e-3)
