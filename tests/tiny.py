@@ -29,8 +29,9 @@ ARCHITECTURES = {
         **LLAMA, head_dim=16, sliding_window=8, final_logit_softcapping=2.0, **more
     ),
     "granite": lambda **more: hf.GraniteConfig(**LLAMA, logits_scaling=4.0, **more),
+    "glm": lambda **more: hf.GlmConfig(**LLAMA, head_dim=16, **more),
     "phi": lambda **more: hf.PhiConfig(**LLAMA, **more),
-    "bert": lambda **more: hf.BertConfig(**SIZE, intermediate_size=48, **more),
+    "bert": lambda **more: hf.BertConfig(**SIZE | {"intermediate_size": 48} | more),
     "longformer": lambda **more: hf.LongformerConfig(**SIZE, intermediate_size=48, attention_window=8, **more),
     "bart": lambda **more: hf.BartConfig(
         d_model=32,

@@ -1,1 +1,3 @@
 kind: shared
+lr: 0.03
+warmup_steps: 0

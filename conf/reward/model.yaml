@@ -1,4 +1,9 @@
 kind: model
 name: null
 label: null
+label_column: null
+output: probability
+reads: both
+quantization: null
+trust_remote_code: false
 weight: 1.0

@@ -1,3 +1,5 @@
 # Give each term a name, a kind and its keys: docs/rewards.md has an example.
 kind: sum
 terms: {}
+baseline: 0.0
+empty_score: null

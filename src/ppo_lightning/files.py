@@ -3,7 +3,7 @@
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -43,3 +43,12 @@ def json_line(value: Any) -> str:
     """Return one line of JSON Lines. Text is readable, but for what would break a line or steer a terminal."""
     line = json.dumps(value, ensure_ascii=False, default=str)
     return "".join(c if c.isprintable() else json.dumps(c)[1:-1] for c in line) + "\n"
+
+
+def write_rows(path: Path, rows: Iterable[Any]) -> None:
+    """Write JSON Lines or, under a name that ends in `.json`, an array."""
+    with replacing(path) as draft, draft.open("w", encoding="utf-8") as file:
+        if path.suffix == ".json":
+            file.write("[\n" + ",\n".join(json_line(row).rstrip() for row in rows) + "\n]\n")
+        else:
+            file.writelines(map(json_line, rows))

@@ -10,6 +10,8 @@ from huggingface_hub.errors import GatedRepoError
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
 from transformers.utils import cached_file
 
+from ppo_lightning.config.groups import ModelSettings
+from ppo_lightning.config.rewards import ModelTerm
 from ppo_lightning.errors import UserError, first_line
 
 # These count positions from 2, so their context is that much shorter than their table of positions.
@@ -24,6 +26,10 @@ class Source:
     """The setting that named it, for messages."""
     base: str
     adapter: str | None = None
+    trusted: bool = False
+    """Whether its own code may run."""
+    soft_tokens: int = 0
+    """How much of the context a soft prompt takes."""
 
     @property
     def top(self) -> str:
@@ -37,21 +43,23 @@ class Source:
 
     def config(self) -> PreTrainedConfig:
         with self.loading():
-            return AutoConfig.from_pretrained(self.base, trust_remote_code=False)
+            return AutoConfig.from_pretrained(self.base, trust_remote_code=self.trusted)
 
     def context(self) -> int | None:
         """Return the most tokens that the model can see, or None if it states no limit."""
         config = self.config().get_text_config()
         positions = getattr(config, "max_position_embeddings", None)
-        return positions - 2 if positions and config.model_type in OFFSET_POSITIONS else positions
+        return positions and positions - self.soft_tokens - 2 * (config.model_type in OFFSET_POSITIONS)
 
     def tokenizer(self) -> PreTrainedTokenizerBase:
         name = self.top if self.file("tokenizer_config.json") else self.base
         with self.loading():
-            tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+            tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=self.trusted)
         # Given a folder without tokenizer files, transformers makes up a tokenizer that knows only special tokens.
         if len(tokenizer) <= len(tokenizer.all_special_ids):
             raise UserError(f"{self.key}={name} has no tokenizer. Save one there with tokenizer.save_pretrained.")
+        if tokenizer.eos_token is None and (stated := [id_ for id_ in self.eos_ids() if id_ < len(tokenizer)]):
+            tokenizer.eos_token = tokenizer.convert_ids_to_tokens(min(stated))  # Galactica's names none itself.
         return tokenizer
 
     def eos_ids(self) -> set[int]:
@@ -74,6 +82,9 @@ class Source:
     def _explain(self, error: Exception) -> str:
         if isinstance(error.__cause__ or error, GatedRepoError):
             return "it is gated. Accept its licence on huggingface.co, and set HF_TOKEN to a token of that account."
+        if "trust_remote_code" in str(error):
+            key = "reward" if self.key == "reward.name" else "model"
+            return f"it comes with its own code. Read that, and set {key}.trust_remote_code=true if you trust it."
         if Path(self.top).is_dir():
             return f"{first_line(error)}\nGive a complete folder, as save_pretrained or a finished run writes it."
         return (
@@ -83,7 +94,11 @@ class Source:
         )
 
 
-def locate(name: str, key: str = "model.name") -> Source:
+def locate_model(settings: ModelSettings | ModelTerm, group: str = "model") -> Source:
+    return locate(settings.name, f"{group}.name", settings.trust_remote_code)
+
+
+def locate(name: str, key: str = "model.name", trusted: bool = False) -> Source:
     """Resolve a Hub id, a model folder, an adapter folder or a run folder."""
     folder = Path(name).expanduser()
     if (folder / "config.yaml").is_file() and not (folder / "config.json").is_file():
@@ -94,7 +109,8 @@ def locate(name: str, key: str = "model.name") -> Source:
         name = str(folder.resolve())
     elif folder.exists() or name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise UserError(f"{key}={name} is not a folder. Give a model's or a run's folder, or a Hub id.")
-    source = Source(key, name)
+    source = Source(key, name, trusted=trusted)
     if adapter_config := source.file("adapter_config.json"):
-        return Source(key, json.loads(adapter_config.read_bytes())["base_model_name_or_path"], adapter=name)
+        adapter = json.loads(adapter_config.read_bytes())
+        return Source(key, adapter["base_model_name_or_path"], name, trusted, adapter.get("num_virtual_tokens") or 0)
     return source

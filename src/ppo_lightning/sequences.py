@@ -18,6 +18,10 @@ class Tokens(NamedTuple):
     def targets(self) -> int:
         return sum(end - start for start, end in self.spans)
 
+    @property
+    def target_ids(self) -> list[int]:
+        return [id_ for start, end in self.spans for id_ in self.ids[start:end]]
+
 
 def packed_groups(lengths: Sequence[int], budget: int) -> list[list[int]]:
     """Return indices in groups whose lengths add up to at most `budget`. A longer row is alone."""

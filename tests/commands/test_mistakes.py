@@ -83,7 +83,7 @@ def test_model_that_cannot_fit_is_refused_before_its_weights_are_read(command, p
     config = json.loads((folder / "config.json").read_text()) | {"intermediate_size": 10**11}
     (folder / "config.json").write_text(json.dumps(config))
     message = refusal(command, *ppo_job, "model=llama7b", "model.name=huge")
-    assert re.search(r"needs at least \d+ GB, but this \w+ has \d+ GB. Use a smaller model", message)
+    assert re.search(r"needs at least \d+ GB, but this \w+ has \d+ GB. Use .*a smaller model", message)
 
 
 def test_classifier_is_refused_as_a_policy(command, ppo_job, model):

@@ -9,7 +9,7 @@ from ppo_lightning.data.layouts import Record
 from ppo_lightning.data.rows import Row
 from ppo_lightning.errors import UserError
 from ppo_lightning.rewards.function import load_function
-from ppo_lightning.rewards.terms import RewardTerms, Term
+from ppo_lightning.rewards.terms import RewardTerms
 from tests.helpers import REWARDS, autocast, fit, placement, ppo_module, write_jsonl
 
 LABELS = ("NEGATIVE", "POSITIVE")
@@ -123,7 +123,7 @@ def test_chat_prompts_and_their_completions_reach_the_reward_as_messages(model, 
 
 @pytest.mark.parametrize("answer", [(1, 0), np.array([1.0, 0]), torch.tensor([1.0, 0]), [True, False]])
 def test_any_sequence_of_numbers_is_a_reward(answer):
-    assert score(RewardTerms([Term("mine", lambda completions: answer)]), ["a", "b"]).total.tolist() == [1, 0]
+    assert score(RewardTerms.of(lambda completions: answer), ["a", "b"]).total.tolist() == [1, 0]
 
 
 @pytest.mark.parametrize(
@@ -138,7 +138,7 @@ def test_any_sequence_of_numbers_is_a_reward(answer):
 )
 def test_faulty_reward_is_explained(reward, message):
     with pytest.raises(UserError, match=message):
-        score(RewardTerms([Term("mine", reward)]), ["a", "b"])
+        score(RewardTerms.of(reward), ["a", "b"])
 
 
 def test_terms_are_weighted_and_named():
@@ -148,6 +148,6 @@ def test_terms_are_weighted_and_named():
     }
     scores = score(build(kind="sum", terms=terms), ["aab"])
     assert scores.total.item() == pytest.approx(-1.3)
-    assert {name: x.item() for name, x in scores.named_terms().items()} == pytest.approx(
+    assert {name: x.item() for name, x in scores.terms.items()} == pytest.approx(
         {"reward/terms/long": 3, "reward/terms/varied": 0.2}
     )

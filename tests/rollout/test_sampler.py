@@ -116,3 +116,25 @@ def test_streamed_pieces_add_up_to_the_completion(model, alphabet):
         assert "".join(pieces) == sampler.sample([[1]], [seed])[0].text
         counts.append(len(pieces))
     assert max(counts) > 3
+
+
+def test_token_limit_is_drawn_from_its_range(model):
+    sampler = sampler_for(model(), max_new_tokens=6, lowest_limit=3, stop_at_eos=False)
+    assert {(len(done.tokens), done.finish) for done in sample(sampler, ["a"], 60)} == {
+        (n, "length") for n in range(3, 7)
+    }
+
+
+def test_completion_ends_at_the_first_sentence_end_after_enough_words(model):
+    settings = {"max_new_tokens": 40, "stop_at_eos": False}
+    whole, ended = (
+        sample(sampler_for(model(alphabet="ab !"), **settings, sentence_after_words=n), ["a"], 40) for n in (None, 3)
+    )
+    for full, done in zip(whole, ended, strict=True):
+        ends = [
+            n
+            for n in range(41)
+            if full.text[:n].rstrip().endswith("!") and len([w for w in full.text[:n].split() if w.strip("!")]) >= 3
+        ]
+        assert (done.text, done.finish) == ((full.text[: ends[0]], "stop") if ends else (full.text, "length"))
+    assert sum(done.finish == "stop" for done in ended) > 10

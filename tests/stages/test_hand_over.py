@@ -23,6 +23,13 @@ def logprobs(name):
     return load_policy(locate(name), placement())(TEXT).logprobs
 
 
+def reopened(run, trained=True):
+    module = rebuild(saved := read_checkpoint(Path(run, "checkpoints/last.ckpt")))
+    if trained:
+        module.load_state_dict(saved["state_dict"])
+    return module
+
+
 @pytest.mark.parametrize("second", ["none", "lora"])
 @pytest.mark.parametrize("first", ["none", "lora"])
 def test_sft_run_is_the_reference_of_ppo_also_after_a_resume_and_stays_in_the_export(
@@ -38,8 +45,7 @@ def test_sft_run_is_the_reference_of_ppo_also_after_a_resume_and_stays_in_the_ex
     kl = [[line["policy/kl"] for line in read_jsonl(f"{run}/metrics.jsonl")] for run in ("ppo", "whole")]
     assert kl[0] == kl[1] and abs(kl[0][0]) < 1e-4 < abs(kl[0][2])
 
-    module = rebuild(saved := read_checkpoint(Path("ppo/checkpoints/last.ckpt")))
-    module.load_state_dict(saved["state_dict"])
+    module = reopened("ppo")
     torch.testing.assert_close(module.policy(TEXT, reference=True).logprobs, logprobs("sft"), atol=1e-4, rtol=0)
     command("export", "run=ppo", "output_dir=merged")
     assert not Path("merged/adapter_config.json").exists() and AutoModelForCausalLM.from_pretrained("merged")

@@ -6,11 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from lightning import Callback, Trainer
-from lightning.pytorch.loggers import Logger, TensorBoardLogger
+from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger, WandbLogger
 from torch.utils.tensorboard.summary import hparams
 
 from ppo_lightning.callbacks.run_folder import RunFolder
 from ppo_lightning.config.base import flatten
+from ppo_lightning.data.conversations import plain_text
+from ppo_lightning.errors import require_extra
 from ppo_lightning.files import json_line
 from ppo_lightning.terminal import printable
 
@@ -51,6 +53,9 @@ class RunLog(Callback):
     def __init__(self, folder: RunFolder, config: dict[str, Any], step: int, earlier: RunFolder | None) -> None:
         self.folder, self.config, self.step, self.earlier = folder, config, step, earlier
         self.board: TensorBoardLogger | None = None
+        self.wandb: WandbLogger | None = None
+        if config["logger"]["kind"] == "wandb":
+            require_extra("wandb", "wandb", "logger=wandb")
         self._first_samples: list[dict[str, Any]] = []
         self._started = time.monotonic()
 
@@ -63,7 +68,7 @@ class RunLog(Callback):
         self.config["optim"]["lr"] = module.parameter_groups()[0]["lr"]
         self.folder.begin(self.config, self.step, self.earlier)
         trainer.loggers = [JsonLinesLogger(self.folder.metrics)]
-        if self.config["logger"]["kind"] == "tensorboard":
+        if (kind := self.config["logger"]["kind"]) != "none":
             # `purge_step` hides what an interrupted run logged after its last checkpoint.
             self.board = TensorBoardLogger(
                 self.folder.tensorboard,
@@ -74,6 +79,16 @@ class RunLog(Callback):
                 flush_secs=5,
             )
             trainer.loggers.append(self.board)
+        if kind == "csv":
+            trainer.loggers.append(CSVLogger(self.folder.csv, name="", flush_logs_every_n_steps=10))
+        elif kind == "wandb":
+            project = self.config["logger"]["project"] or "ppo_lightning"
+            self.wandb = WandbLogger(self.folder.path.name, self.folder.path, project=project, config=self.config)
+            trainer.loggers.append(self.wandb)
+
+    def teardown(self, trainer: Trainer, module: Any, stage: str) -> None:
+        if self.wandb:
+            self.wandb.experiment.finish()  # Or a sweep's next trial would log into this run.
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
         if self.board and trainer.global_step == 0:
@@ -120,10 +135,7 @@ def _code_block(rows: list[dict[str, dict[str, Any]]]) -> str:
     """Return each prompt over its completions, indented: TensorBoard reads anything else as Markdown and HTML."""
     lines = []
     for row in rows:
-        prompt = row["policy"]["prompt"]
-        lines.append(
-            ("prompt", prompt if isinstance(prompt, str) else "\n".join(f"{m['role']}: {m['content']}" for m in prompt))
-        )
+        lines.append(("prompt", plain_text(row["policy"]["prompt"])))
         for name, sample in row.items():
             lines.append((f"{name:6} {sample['reward']:6.2f}" if "reward" in sample else name, sample["completion"]))
         lines.append(("", ""))

@@ -19,6 +19,7 @@ class RunFolder:
         self.samples = self.path / "samples.jsonl"
         self.summary = self.path / "summary.json"
         self.tensorboard = self.path / "tensorboard"
+        self.csv = self.path / "csv"
         self.checkpoints = self.path / "checkpoints"
         self.last = self.checkpoints / "last.ckpt"
         self.best = self.checkpoints / "best.ckpt"

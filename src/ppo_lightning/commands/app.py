@@ -21,7 +21,14 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from ppo_lightning.config.base import flatten, parse
-from ppo_lightning.config.commands import ChatConfig, EvaluateConfig, ExportConfig, GenerateConfig
+from ppo_lightning.config.commands import (
+    ChatConfig,
+    DialoguesConfig,
+    EvaluateConfig,
+    ExportConfig,
+    GenerateConfig,
+    LabelConfig,
+)
 from ppo_lightning.config.run import RunSettings
 from ppo_lightning.config.stages import STAGE_CONFIGS
 from ppo_lightning.errors import UserError, first_line
@@ -36,9 +43,26 @@ SCHEMAS: dict[str, tuple[type, ...]] = {
     "evaluate": (EvaluateConfig,),
     "export": (ExportConfig,),
     "generate": (GenerateConfig,),
+    "label": (LabelConfig,),
+    "dialogues": (DialoguesConfig,),
 }
 
+BY_KIND = ("adapter", "critic", "reward")
+"""Groups whose keys depend on their kind, and so come from their own files."""
 TRAINING_ONLY = ("adapter", "optim", "hardware.activation_checkpointing")
+BEYOND_ROWS = tuple(
+    f"data.{key}"
+    for key in (
+        "val",
+        "val_size",
+        "chat_template",
+        "max_length",
+        "min_prompt_tokens",
+        "max_prompt_tokens",
+        "every_turn",
+    )
+)
+"""The settings of `data` that do not concern the reading of rows."""
 
 Values = dict[str, Any]
 T = TypeVar("T")
@@ -91,17 +115,6 @@ def take(values: Values, schema: type[T]) -> T:
     return parse(schema, {field.name: values.pop(field.name) for field in fields(schema)})  # type: ignore[arg-type]
 
 
-def new_path(given: str | None, default: Path, key: str) -> Path:
-    """Return a path at which nothing is overwritten: the one `given`, or else `default`, numbered if need be."""
-    if given is None:
-        numbered = (default.with_stem(f"{default.stem}_{n}") if n > 1 else default for n in range(1, sys.maxsize))
-        return next(path for path in numbered if not path.exists())
-    path = Path(given).expanduser()
-    if path.exists() and (path.is_file() or any(path.iterdir())):
-        raise UserError(f"{key}={given} already exists. Give a new name.")
-    return path
-
-
 def register_schemas() -> None:
     """Give Hydra each schema's keys and defaults. Types are checked afterwards, by the schema itself."""
     store = ConfigStore.instance()
@@ -111,10 +124,7 @@ def register_schemas() -> None:
 
 
 def _defaults(schemas: tuple[type, ...]) -> Values:
-    # An adapter's and a reward's keys depend on their kind, so they come from their own groups.
-    defaults = {
-        f.name: _default(f) for schema in schemas for f in fields(schema) if f.name not in ("adapter", "reward")
-    }
+    defaults = {f.name: _default(f) for schema in schemas for f in fields(schema) if f.name not in BY_KIND}
     plain = {key: asdict(value) if is_dataclass(value) else value for key, value in defaults.items()}  # type: ignore[arg-type]
     return {key: None if value is MISSING else value for key, value in plain.items()}
 
@@ -143,7 +153,7 @@ def _unknown_key(key: str, command: str) -> str:
     keys = {name: flatten(_defaults(schemas)) for name, schemas in SCHEMAS.items()}
     if command in ("train", "preview") and (stages := [f"stage={s}" for s in STAGE_CONFIGS if key in keys[s]]):
         return f"{key} is a setting only of {' and '.join(stages)}. Remove it, or change the stage."
-    if (group := key.partition(".")[0]) in ("adapter", "reward") and group != key:
+    if (group := key.partition(".")[0]) in BY_KIND and group != key:
         return f"{key} is not a setting of this {group}. Set {group}=KIND to one that has it; --help lists them."
     close = get_close_matches(key, keys.get(command) or {k: 0 for stage in STAGE_CONFIGS for k in keys[stage]}, n=1)
     return f"{key} is not a setting. " + (f"Did you mean {close[0]}?" if close else "--help lists the settings.")

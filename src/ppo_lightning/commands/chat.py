@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 from ppo_lightning.commands.app import Values, parse_tool, run_command
 from ppo_lightning.config.commands import ChatConfig
-from ppo_lightning.config.groups import DataSettings
 from ppo_lightning.data.conversations import message
 from ppo_lightning.errors import UserError
 from ppo_lightning.seeding import derive_seed
@@ -50,20 +49,13 @@ def _chat(values: Values, given: list[str]) -> None:
 
 def _load(config: ChatConfig) -> "Sampler":
     from ppo_lightning.commands.devices import inference_placement
-    from ppo_lightning.data.formatter import Formatter
-    from ppo_lightning.data.source import prompt_room
-    from ppo_lightning.models.policy import load_policy
-    from ppo_lightning.pretrained import locate
-    from ppo_lightning.rollout.sampler import Sampler
+    from ppo_lightning.pretrained import locate, locate_model
+    from ppo_lightning.speakers.local import chat_sampler
 
-    source = locate(config.run, "run") if config.run else locate(config.model.name)
-    tokenizer, room = source.tokenizer(), prompt_room(source, config.sampling.max_new_tokens)
-    formatter = Formatter.choose(tokenizer, DataSettings(chat_template=config.chat_template), room, asks=True)
-    if config.chat_template and not tokenizer.chat_template:
-        log.info("This model was not trained to chat. With chat_template=false it continues your text instead.")
-        config.sampling.stop.append("\nHuman:")
-    policy = load_policy(source, inference_placement(config.model, config.hardware))
-    return Sampler(policy, formatter, config.sampling, max_rows=1)
+    source = locate(config.run, "run", config.model.trust_remote_code) if config.run else locate_model(config.model)
+    return chat_sampler(
+        source, inference_placement(config.model, config.hardware), config.sampling, 1, config.chat_template
+    )
 
 
 def _lines() -> Iterator[str]:

@@ -1,5 +1,7 @@
 """From the `hardware` settings to a device and a precision."""
 
+from dataclasses import replace
+
 import torch
 
 from ppo_lightning.config.groups import HardwareSettings, ModelSettings
@@ -34,5 +36,5 @@ def inference_placement(model: ModelSettings, hardware: HardwareSettings) -> Pla
     """Without training there are no float32 weights to mix with, so a lower precision is simply the weights' dtype."""
     precision = choose_precision(hardware)
     if model.dtype == "auto" and precision == "bf16-mixed":
-        model = ModelSettings(name=model.name, dtype="bfloat16")
+        model = replace(model, dtype="bfloat16")
     return Placement.choose(model, hardware, torch.device(choose_accelerator(hardware)), precision)

@@ -5,7 +5,8 @@ from dataclasses import asdict
 from typing import Any
 
 from ppo_lightning.callbacks.run_folder import RunFolder
-from ppo_lightning.commands.app import Values, new_path, parse_tool, run_command
+from ppo_lightning.commands.app import Values, parse_tool, run_command
+from ppo_lightning.commands.outputs import new_path
 from ppo_lightning.config.commands import EvaluateConfig
 from ppo_lightning.config.stages import FORMAT_VERSION, STAGE_CONFIGS
 from ppo_lightning.errors import UserError
@@ -33,9 +34,9 @@ def _evaluate(values: Values, given: list[str]) -> None:
     from ppo_lightning.data.split import read_items, read_split
     from ppo_lightning.evaluation import report
     from ppo_lightning.evaluation.comparison import compare_models
-    from ppo_lightning.pretrained import locate
+    from ppo_lightning.pretrained import locate, locate_model
 
-    start, run = locate(config.model.name), locate(config.run, "run")
+    start, run = locate_model(config.model), locate(config.run, "run", config.model.trust_remote_code)
     reader = DataReader.for_prompts(config.data, run, config.sampling.max_new_tokens)
     if config.data.val:
         prompts = read_items(reader, "data.val")

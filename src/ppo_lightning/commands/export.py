@@ -1,7 +1,8 @@
 """`ppo-export`"""
 
 from ppo_lightning.callbacks.run_folder import RunFolder, find_checkpoint
-from ppo_lightning.commands.app import Values, new_path, parse_tool, run_command
+from ppo_lightning.commands.app import Values, parse_tool, run_command
+from ppo_lightning.commands.outputs import new_path
 from ppo_lightning.config.commands import ExportConfig
 from ppo_lightning.terminal import printable, stdout
 
@@ -22,5 +23,6 @@ def _export(values: Values, given: list[str]) -> None:
     from ppo_lightning.stages.registry import export_checkpoint, rebuild
 
     checkpoint = read_checkpoint(path)
-    export_checkpoint(rebuild(checkpoint, config.base), checkpoint, folder, config.merged)
+    merged = checkpoint["config"]["adapter"]["kind"] != "prompt" if config.merged is None else config.merged
+    export_checkpoint(rebuild(checkpoint, config.base), checkpoint, folder, merged)
     stdout.print(printable(f"The model of step {checkpoint['global_step']} is in {folder}"))

@@ -58,7 +58,7 @@ def train(config: StageConfig, run: RunSettings, folder: RunFolder) -> dict[str,
         enable_progress_bar=False,
         enable_model_summary=False,
     )
-    if run.logger.kind == "tensorboard":
+    if run.logger.kind != "none":
         log.info("Watch it with: tensorboard --logdir %s", folder.path)
     try:
         trainer.fit(module, datamodule=data, ckpt_path=resumed)

@@ -44,6 +44,10 @@ def _explain(problem: ErrorDetails, values: Any) -> str:
             values = values[part]
     key, reason = ".".join(path), problem["msg"]
     match problem["type"]:
+        case "string_type" if values is None:
+            return f"{key} is needed. Set it."
+        case "string_pattern_mismatch":  # The value is not repeated, since it may be a key given in place of its name.
+            return f"{key} is not possible: {reason.lower()[0]}{reason[1:]}."
         case "unexpected_keyword_argument":
             return f"{key} is not a setting here. Remove it; --help lists the settings."
         case "missing":

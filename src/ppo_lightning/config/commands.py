@@ -4,7 +4,14 @@ from dataclasses import field
 from typing import Literal
 
 from ppo_lightning.config.base import Count, Natural, settings
-from ppo_lightning.config.groups import DataSettings, HardwareSettings, ModelSettings, SamplingSettings
+from ppo_lightning.config.groups import (
+    DataSettings,
+    EndpointSettings,
+    HardwareSettings,
+    ModelSettings,
+    Rubric,
+    SamplingSettings,
+)
 from ppo_lightning.config.rewards import RewardSettings
 
 
@@ -29,7 +36,7 @@ class SamplingCommand:
 class GenerateConfig(SamplingCommand):
     data: DataSettings = field(default_factory=DataSettings)
     output: str | None = None
-    """The new `.jsonl` file. `null` is `<data.train's name>_generated.jsonl` in the working folder."""
+    """The new `.jsonl` or `.json` file. `null` is `<data.train's name>_generated.jsonl` in the working folder."""
     column: str = "generated"
     """The new column."""
 
@@ -42,6 +49,45 @@ class ChatConfig(SamplingCommand):
     """The system message."""
     chat_template: bool = True
     """`true` holds a conversation. `false` has the model continue each line as plain text."""
+
+
+@settings
+class LabelConfig(SamplingCommand):
+    sampling: SamplingSettings = field(default_factory=lambda: SamplingSettings(max_new_tokens=32, temperature=0))
+    endpoint: EndpointSettings = field(default_factory=EndpointSettings)
+    data: DataSettings = field(default_factory=DataSettings)
+    rubric: Rubric = field(default_factory=Rubric)
+    output: str | None = None
+    """The new `.jsonl` or `.json` file. `null` is `<data.train's name>_labelled.jsonl` in the working folder."""
+
+
+@settings
+class PersonSettings:
+    name: str | None = None
+    """The model that plays the person. `null` is the assistant's, at the assistant's endpoint."""
+    endpoint: EndpointSettings = field(default_factory=EndpointSettings)
+    instruction: str = (
+        "You are a curious person who is chatting with an assistant. Write only your own next message: "
+        "one short question or remark."
+    )
+    """Its system message."""
+
+
+@settings
+class DialoguesConfig(SamplingCommand):
+    endpoint: EndpointSettings = field(default_factory=EndpointSettings)
+    person: PersonSettings = field(default_factory=PersonSettings)
+    data: DataSettings = field(default_factory=DataSettings)
+    system: str | None = None
+    """The assistant's system message."""
+    dialogues: Count = 10
+    """How many. With `data.train`, its prompts open them in turn; without, the person does."""
+    turns: Count = 3
+    """The assistant's turns in each."""
+    memory: Count = 3
+    """How many of the last exchanges each speaker remembers."""
+    output: str | None = None
+    """The new `.jsonl` or `.json` file. `null` is `dialogues.jsonl` in the working folder."""
 
 
 @settings
@@ -64,7 +110,7 @@ class ExportConfig:
     """A checkpoint, or a run folder, which stands for the step that its `model/` holds."""
     output_dir: str | None = None
     """A new folder for the model. `null` is `export` in the run folder, numbered if that exists."""
-    merged: bool = True
-    """Add an adapter into the base weights. `false` writes the adapter alone."""
+    merged: bool | None = None
+    """Add an adapter into the base weights. `false` writes it alone. `null` merges all but a soft prompt."""
     base: str | None = None
     """Where the run's starting model is now, if it has moved."""

@@ -1,15 +1,17 @@
 """The groups of settings that several stages and commands share."""
 
+import re
 from dataclasses import field
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from ppo_lightning.config.base import Count, Natural, NonNegative, Positive, Share, settings
 
 Strings = Annotated[
     list[Annotated[str, Field(min_length=1)]], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)
 ]
+Quantization = Literal["int8", "nf4"] | None
 
 
 @settings
@@ -18,6 +20,10 @@ class ModelSettings:
     """A Hub id, a model folder, an adapter folder or an earlier run's folder."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """Of the frozen weights; trained ones are float32. `auto` follows the precision on a GPU, else float32."""
+    quantization: Quantization = None
+    """Holds the frozen blocks in 8 or 4 bits, through bitsandbytes. Training then needs an adapter."""
+    trust_remote_code: bool = False
+    """Lets a model that comes with its own Python code run it."""
 
     @field_validator("dtype", mode="before")
     @classmethod
@@ -45,7 +51,21 @@ class LoraSettings:
     """Adapt only the top N blocks. `null` is all."""
 
 
-AdapterSettings = Annotated[NoAdapter | LoraSettings, Field(discriminator="kind")]
+@settings
+class PromptSettings:
+    kind: Literal["prompt"] = "prompt"
+    """Train only a soft prompt: embeddings that go before every sequence."""
+    tokens: Count | None = None
+    """Its length. `null` is 10, or that of the soft prompt which training continues."""
+    text: str | None = None
+    """A new soft prompt starts as this text's tokens, repeated or cut to its length. `null` draws common tokens."""
+
+    @property
+    def length(self) -> int:
+        return self.tokens or 10
+
+
+AdapterSettings = Annotated[NoAdapter | LoraSettings | PromptSettings, Field(discriminator="kind")]
 
 
 @settings
@@ -88,6 +108,18 @@ class DataSettings:
     """Whether a prompt is a user's turn in a chat. `auto`: if the tokenizer has a template or the data is a chat."""
     max_length: Annotated[int, Field(ge=4)] | None = None
     """Tokens in a supervised row, or in a prompt to sample from. `null` cuts only to fit the model's context."""
+    min_prompt_tokens: Count | None = None
+    """Rows with a shorter prompt are dropped."""
+    max_prompt_tokens: Count | None = None
+    """Rows with a longer prompt are dropped."""
+    every_turn: bool = False
+    """PPO takes a prompt from before each of the assistant's turns in a conversation, and not only the last."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.max_prompt_tokens and (self.min_prompt_tokens or 0) > self.max_prompt_tokens:
+            raise ValueError("data.min_prompt_tokens is above data.max_prompt_tokens, which no row can meet. Lower it.")
+        return self
 
 
 @settings
@@ -116,12 +148,62 @@ class HardwareSettings:
 class SamplingSettings:
     max_new_tokens: Count = 64
     """The longest completion, in tokens."""
+    lowest_limit: Count | None = None
+    """With it, each completion's limit is drawn evenly from this up to `max_new_tokens`."""
     temperature: NonNegative = 1.0
     """Divides the logits. 0 takes the likeliest token, and is refused in PPO."""
     stop: Strings = field(default_factory=list)
     """Strings that end a completion. They are left out of its text."""
     stop_at_eos: bool = True
     """With `false`, EOS is an ordinary token."""
+    sentence_after_words: Count | None = None
+    """A completion ends at the first end of a sentence once it has this many words."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if (self.lowest_limit or 0) > self.max_new_tokens:
+            raise ValueError(
+                f"sampling.lowest_limit={self.lowest_limit} is above sampling.max_new_tokens={self.max_new_tokens}. "
+                "Lower it, or set it to null."
+            )
+        return self
+
+
+@settings
+class EndpointSettings:
+    url: str | None = None
+    """An OpenAI-compatible server, such as `http://localhost:8000/v1`, to ask in place of loading the model."""
+    key_variable: Annotated[str, Field(pattern=r"^[A-Z_][A-Z0-9_]*$")] = "OPENAI_API_KEY"
+    """The name of the environment variable that holds the key."""
+    concurrency: Count = 4
+    """Requests under way at once."""
+    timeout: Positive = 120.0
+    """Seconds to wait for a reply."""
+    retries: Natural = 5
+    """Further tries after a rate limit, a time-out or a server's error, with growing pauses."""
+
+    @field_validator("url")
+    @classmethod
+    def _holds_no_secret(cls, url: str | None) -> str | None:
+        if url is not None and not re.fullmatch(r"https?://[^@?\s]+", url):
+            raise ValueError("endpoint.url must be like https://host/v1. Put any key in the environment, not in it.")
+        return url
+
+
+@settings
+class Rubric:
+    template: str | None = None
+    """The judge's question, as Jinja text or a file, over `prompt`, `completion`, `low`, `high` and the columns."""
+    low: float = 0.0
+    """The worst score."""
+    high: float = 5.0
+    """The best score."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.low >= self.high:
+            raise ValueError(f"rubric.low={self.low} must be under rubric.high={self.high}. Lower it.")
+        return self
 
 
 @settings
@@ -134,8 +216,8 @@ class OptimSettings:
     """Steps after warm-up over which the rate falls linearly. `null` keeps it constant."""
     final_lr_share: Share = 0.1
     """The share of `lr` at which the decay ends and stays."""
-    betas: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(ge=0, lt=1)]] = (0.9, 0.999)
-    """AdamW's averaging rates."""
+    betas: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(ge=0, lt=1)]] | None = None
+    """AdamW's averaging rates. `null` is 0.7 and 0.99 in PPO, which more momentum sets swinging, else 0.9 and 0.999."""
     weight_decay: NonNegative = 0.0
     """AdamW's decoupled weight decay."""
     max_grad_norm: Positive | None = 1.0

@@ -1,10 +1,13 @@
 """The settings of each kind of reward."""
 
-from typing import Annotated, Literal
+import re
+from dataclasses import field
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
-from ppo_lightning.config.base import settings
+from ppo_lightning.config.base import Count, NonNegative, Positive, settings
+from ppo_lightning.config.groups import EndpointSettings, Quantization, Rubric, Strings
 
 
 @settings
@@ -14,29 +17,173 @@ class Term:
 
 
 @settings
-class SentimentReward(Term):
+class ModelTerm(Term):
+    name: str
+    """The model's Hub id or folder."""
+    quantization: Quantization = None
+    """As `model.quantization`, for this model."""
+    trust_remote_code: bool = False
+    """As `model.trust_remote_code`, for this model."""
+
+
+@settings
+class LabelTerm(ModelTerm):
+    label: str | None = None
+    """The class to reward, by name. Needed if there are several."""
+    label_column: str | None = None
+    """In place of `label`: the column that names each row's class."""
+    output: Literal["probability", "logit"] = "probability"
+    """What of that class is the reward."""
+    reads: Literal["both", "completion"] = "both"
+    """Whether the model sees the prompt and the completion, or the completion alone."""
+
+    @model_validator(mode="after")
+    def _one_source_of_labels(self) -> Self:
+        if self.label and self.label_column:
+            raise ValueError("reward.label and reward.label_column both choose the class. Set one of them to null.")
+        return self
+
+
+@settings
+class SentimentReward(LabelTerm):
     kind: Literal["sentiment"] = "sentiment"
     """P(positive) for prompt and completion together."""
     name: str = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
     """The classifier."""
-    label: str | None = None
-    """The class to reward. `null` is the one called positive."""
 
 
 @settings
-class ModelReward(Term):
+class ModelReward(LabelTerm):
     kind: Literal["model"] = "model"
-    """A reward model's score, or a classifier's probability for one class."""
-    name: str | None = None
+    """A reward model's score, or a classifier's probability or logit for one class."""
+    name: str
     """A `stage=reward` run, or a sequence classifier's folder or Hub id."""
-    label: str | None = None
-    """The class to reward, by name. Needed if the model has several."""
+
+
+@settings
+class ZeroShotReward(LabelTerm):
+    kind: Literal["zero_shot"] = "zero_shot"
+    """An NLI model's belief that a label describes the text."""
+    name: str = "facebook/bart-large-mnli"
+    """A classifier with a class called entailment."""
+    labels: Strings = field(default_factory=list)
+    """The rival classes, if exactly one of them is true. With none, the wanted label is judged alone."""
+    hypothesis: Annotated[str, Field(pattern=r"\{\}")] = "This text is about {}."
+    """What the text should entail, with the label in place of `{}`."""
 
     @model_validator(mode="after")
-    def _needs_a_model(self) -> "ModelReward":
-        if not self.name:
-            raise ValueError("reward=model needs a model. Set reward.name to a stage=reward run or a classifier.")
+    def _needs_a_label(self) -> Self:
+        if not (self.label or self.label_column):
+            raise ValueError("reward=zero_shot needs a label. Set reward.label or reward.label_column.")
         return self
+
+
+@settings
+class FluencyReward(ModelTerm):
+    kind: Literal["fluency"] = "fluency"
+    """From 0 to 1: how much likelier a language model finds the completion's tokens in order than each alone."""
+    name: str = "distilbert/distilgpt2"
+    """The language model."""
+    offset: float = 4.0
+    """The gain, in nats a token, that scores a half."""
+
+
+@settings
+class ColumnTerm(Term):
+    column: str
+    """The column that holds the reference. Dots reach nested fields, and a list's items are joined by spaces."""
+
+
+@settings
+class RougeReward(ColumnTerm):
+    kind: Literal["rouge"] = "rouge"
+    """Overlap with a reference, in words or, for text without spaces, in characters."""
+    variants: Annotated[list[Literal["rouge1", "rouge2", "rougeL"]], Field(min_length=1)] = field(
+        default_factory=lambda: ["rougeL"]
+    )
+    """Their scores are added up."""
+    measure: Literal["precision", "recall", "f1"] = "f1"
+    """`recall` is the share of the reference that the completion has."""
+    stem: bool = False
+    """Compare English words by their Porter stems."""
+
+
+@settings
+class SimHashReward(ColumnTerm):
+    kind: Literal["simhash"] = "simhash"
+    """The share of bits in which two texts' SimHashes agree: 1 for equal texts, and about a half for unrelated ones."""
+
+
+@settings
+class ExactReward(ColumnTerm):
+    kind: Literal["exact"] = "exact"
+    """1 if the completion is the reference, white space aside, else 0."""
+    ignore_case: bool = True
+    """Take capitals and small letters as the same."""
+
+
+@settings
+class NumberReward(ColumnTerm):
+    kind: Literal["number"] = "number"
+    """1 if the completion's last number is the reference's last, else 0."""
+    tolerance: NonNegative = 1e-4
+    """The relative error that still counts as right."""
+    partial: bool = False
+    """Give a wrong number 1 / (1 + its relative error) halved, in place of 0."""
+
+
+@settings
+class LengthReward(Term):
+    kind: Literal["length"] = "length"
+    """The completion's length. A negative weight makes it a penalty."""
+    unit: Literal["words", "characters"] = "words"
+    """In text without spaces, each character is a word."""
+    target: Positive | None = None
+    """With it, the reward is minus the distance from this length, as a share of it."""
+
+
+@settings
+class RegexReward(Term):
+    kind: Literal["regex"] = "regex"
+    """1 if a regular expression is found in the completion, else 0."""
+    pattern: str
+    """In Python's syntax."""
+
+    @field_validator("pattern")
+    @classmethod
+    def _compiles(cls, pattern: str) -> str:
+        try:
+            return re.compile(pattern).pattern
+        except re.error as error:
+            raise ValueError(f"reward.pattern={pattern} is no regular expression ({error}). Mend it.") from None
+
+
+@settings
+class DigitsReward(Term):
+    kind: Literal["digits"] = "digits"
+    """The share of the completion's words that are integers and keep to a rule, up to the first that breaks it."""
+    direction: Literal["increasing", "decreasing"] = "increasing"
+    """From the prompt's last number on."""
+    multiple_of: Count = 2
+    """Every number must be a multiple of this."""
+    sign: Literal["any", "positive", "negative"] = "any"
+    """0 is neither positive nor negative."""
+    min_length: Count = 5
+    """A shorter completion is scored as if it had this many words."""
+
+
+@settings
+class JudgeReward(ModelTerm):
+    kind: Literal["judge"] = "judge"
+    """The score that a language model gives when asked."""
+    name: str
+    """The judge's Hub id or folder or, with `endpoint.url`, its name on that server."""
+    endpoint: EndpointSettings = field(default_factory=EndpointSettings)
+    rubric: Rubric = field(default_factory=Rubric)
+    max_new_tokens: Count = 32
+    """The judge's longest reply."""
+    unparsed_score: float | None = None
+    """For a reply that holds no clear score. `null` stops the run."""
 
 
 @settings
@@ -47,21 +194,39 @@ class FunctionReward(Term):
     """`FILE.py:NAME` or `package.module:NAME`."""
 
     @model_validator(mode="after")
-    def _needs_a_function(self) -> "FunctionReward":
+    def _needs_a_function(self) -> Self:
         if ":" not in (self.function or ""):
             raise ValueError("reward=function needs a function. Set reward.function=FILE.py:NAME or module:NAME.")
         return self
 
 
-TermSettings = SentimentReward | ModelReward | FunctionReward
+TermSettings = (
+    SentimentReward
+    | ModelReward
+    | ZeroShotReward
+    | FluencyReward
+    | RougeReward
+    | SimHashReward
+    | ExactReward
+    | NumberReward
+    | LengthReward
+    | RegexReward
+    | DigitsReward
+    | JudgeReward
+    | FunctionReward
+)
 
 
 @settings
-class SumReward:
-    kind: Literal["sum"] = "sum"
-    """A weighted sum of other rewards."""
+class CombinedReward:
+    kind: Literal["sum", "mean"] = "sum"
+    """The weighted sum of other rewards, or that sum over the sum of the weights' sizes."""
     terms: Annotated[dict[str, Annotated[TermSettings, Field(discriminator="kind")]], Field(min_length=1)]
     """The rewards, by the names under which they are logged."""
+    baseline: float = 0.0
+    """Is subtracted from the result."""
+    empty_score: float | None = None
+    """The whole reward of an empty completion. `null` scores it like any other."""
 
 
-RewardSettings = Annotated[TermSettings | SumReward, Field(discriminator="kind")]
+RewardSettings = Annotated[TermSettings | CombinedReward, Field(discriminator="kind")]

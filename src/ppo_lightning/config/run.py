@@ -24,8 +24,16 @@ class ValidationSettings:
 
 @settings
 class LoggerSettings:
-    kind: Literal["tensorboard", "none"] = "tensorboard"
-    """Where metrics go beside `metrics.jsonl`."""
+    kind: Literal["tensorboard", "csv", "wandb", "none"] = "tensorboard"
+    """Where metrics go beside `metrics.jsonl`. `csv` and `wandb` come on top of TensorBoard."""
+    project: str | None = None
+    """The Weights & Biases project. `null` is `ppo_lightning`."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.project and self.kind != "wandb":
+            raise ValueError("logger.project is for logger=wandb. Remove it.")
+        return self
 
 
 @settings

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, field
-from typing import Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from ppo_lightning.config.base import Count, Natural, NonNegative, Positive, Share, flatten, settings
 from ppo_lightning.config.groups import (
@@ -15,6 +15,7 @@ from ppo_lightning.config.groups import (
     ModelSettings,
     NoAdapter,
     OptimSettings,
+    PromptSettings,
     SamplingSettings,
 )
 from ppo_lightning.config.rewards import RewardSettings, SentimentReward
@@ -40,6 +41,7 @@ class StageConfig:
     hardware: HardwareSettings = field(default_factory=HardwareSettings)
 
     default_rates: ClassVar[dict[str, float]]
+    default_betas: ClassVar[tuple[float, float]] = (0.9, 0.999)
     most_held_out: ClassVar[int] = 500
 
     @property
@@ -49,7 +51,20 @@ class StageConfig:
     def learning_rate(self, width: int) -> float:
         if self.optim.lr is not None:
             return self.optim.lr
-        return self.default_rates[self.adapter.kind] * min(1, TUNED_WIDTH / width)
+        return self.default_rate(self.adapter.kind, width)
+
+    def default_rate(self, adapter: str, width: int) -> float:
+        return self.default_rates[adapter] * min(1, TUNED_WIDTH / width)
+
+    @property
+    def trains_every_weight(self) -> bool:
+        return isinstance(self.adapter, NoAdapter)
+
+    @model_validator(mode="after")
+    def _check_quantization(self) -> Self:
+        if self.model.quantization and self.trains_every_weight:
+            raise ValueError(f"model.quantization={self.model.quantization} freezes the weights. Set adapter=lora.")
+        return self
 
 
 @settings
@@ -62,6 +77,12 @@ class SupervisedConfig(StageConfig):
     @property
     def rows_a_step(self) -> int:
         return self.batch_size
+
+    @model_validator(mode="after")
+    def _check_turns(self) -> Self:
+        if self.data.every_turn:
+            raise ValueError("data.every_turn cuts prompts for stage=ppo, and does nothing here. Remove it.")
+        return self
 
 
 @settings
@@ -80,7 +101,7 @@ class SFTConfig(SupervisedConfig):
     sft: SFTSettings = field(default_factory=SFTSettings)
     sampling: SamplingSettings = field(default_factory=SamplingSettings)
 
-    default_rates: ClassVar[dict[str, float]] = {"none": 5e-5, "lora": 5e-4}
+    default_rates: ClassVar[dict[str, float]] = {"none": 5e-5, "lora": 5e-4, "prompt": 1e-2}
 
 
 @settings
@@ -105,8 +126,14 @@ class RewardConfig(SupervisedConfig):
             return 3e-4
         return super().learning_rate(width)
 
+    @property
+    def trains_every_weight(self) -> bool:
+        return super().trains_every_weight and self.reward_model.head != "mlp"
+
     @model_validator(mode="after")
     def _check(self) -> Self:
+        if isinstance(self.adapter, PromptSettings):
+            raise ValueError("adapter=prompt is for stage=sft and stage=ppo. Set adapter=lora or adapter=none.")
         if self.reward_model.head == "mlp" and isinstance(self.adapter, LoraSettings):
             raise ValueError("reward_model.head=mlp freezes the backbone, so it takes no adapter. Set adapter=none.")
         return self
@@ -114,7 +141,7 @@ class RewardConfig(SupervisedConfig):
 
 @settings
 class KLSettings:
-    coef: NonNegative = 0.05
+    coef: NonNegative = 0.027
     """The penalty on each nat of KL from the reference. With a target, this is its first value."""
     target: Positive | None = None
     """Nats a completion towards which the coefficient steers. `null` keeps the coefficient fixed."""
@@ -158,11 +185,30 @@ class PPOSettings:
 
 
 @settings
-class CriticSettings:
+class SharedCritic:
     kind: Literal["shared"] = "shared"
     """A value head on the policy's own hidden states."""
-    lr: NonNegative = 1e-2
+    lr: NonNegative = 3e-2
     """The value head's learning rate. It suits rewards of about size 1; for others see `ppo.scale_reward`."""
+    warmup_steps: Natural = 0
+    """First steps in which only the critic learns."""
+
+
+@settings
+class SeparateCritic:
+    kind: Literal["separate"] = "separate"
+    """A value head on a backbone of its own: fully tuned if the policy is, else with LoRA."""
+    name: str | None = None
+    """A causal model with the policy's tokenizer, such as a `stage=reward` run. `null` is `model.name`."""
+    lr: NonNegative | None = None
+    """The backbone's learning rate. `null` chooses one as for the policy."""
+    head_lr: NonNegative = 3e-2
+    """The value head's learning rate."""
+    warmup_steps: Natural = 0
+    """First steps in which only the critic learns."""
+
+
+CriticSettings = Annotated[SharedCritic | SeparateCritic, Field(discriminator="kind")]
 
 
 @settings
@@ -171,12 +217,13 @@ class PPOConfig(StageConfig):
 
     stage: Literal["ppo"] = "ppo"
     adapter: AdapterSettings = field(default_factory=LoraSettings)
-    critic: CriticSettings = field(default_factory=CriticSettings)
+    critic: CriticSettings = field(default_factory=SharedCritic)
     reward: RewardSettings = field(default_factory=SentimentReward)
     sampling: SamplingSettings = field(default_factory=SamplingSettings)
     ppo: PPOSettings = field(default_factory=PPOSettings)
 
-    default_rates: ClassVar[dict[str, float]] = {"none": 3e-5, "lora": 5e-4}
+    default_rates: ClassVar[dict[str, float]] = {"none": 3e-5, "lora": 2e-4, "prompt": 1e-2}
+    default_betas: ClassVar[tuple[float, float]] = (0.7, 0.99)
     most_held_out: ClassVar[int] = 64
 
     @property
@@ -204,7 +251,7 @@ class PPOConfig(StageConfig):
 STAGE_CONFIGS: dict[str, type[StageConfig]] = {"sft": SFTConfig, "reward": RewardConfig, "ppo": PPOConfig}
 
 # These change only speed and rounding, or name files whose content is compared in their place.
-_FREE_TO_CHANGE = ("hardware.", "allow_changes", "model.name", "data.train", "sft.samples")
+_FREE_TO_CHANGE = ("hardware.", "allow_changes", "model.name", "model.trust_remote_code", "data.train", "sft.samples")
 
 
 def algorithm_changes(saved: Mapping[str, Any], config: StageConfig) -> list[str]:

@@ -21,6 +21,8 @@ SPEAKERS = {
     "system": "system",
     "tool": "tool",
 }
+SPEAKER_KEYS = ("role", "from", "speaker", "sender")
+CONTENT_KEYS = ("content", "value", "text", "message")
 TRANSCRIPT_TURN = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 
 
@@ -33,8 +35,8 @@ def read_messages(turns: list[Any], roles: Roles, row: Row) -> list[Message]:
     speakers = SPEAKERS | {name.lower(): role for role, name in vars(roles).items() if name}
     messages: list[Message] = []
     for turn in turns:
-        speaker = _first(turn, "role", "from", "speaker")
-        content = _first(turn, "content", "value", "text")
+        speaker = first_field(turn, *SPEAKER_KEYS)
+        content = first_field(turn, *CONTENT_KEYS)
         if isinstance(content, list) and all(isinstance(part, dict) and "text" in part for part in content):
             content = "".join(part["text"] for part in content)
         if not isinstance(speaker, str) or not isinstance(content, str):
@@ -64,6 +66,14 @@ def as_messages(prompt: Text) -> list[Message]:
     return [message(SPEAKERS[speaker.lower()], content) for speaker, content in turns]
 
 
+def plain_text(prompt: Text, completion: str | None = None) -> str:
+    """Return a prompt, and any completion, for a person or another model to read."""
+    if isinstance(prompt, str):
+        return prompt + (completion or "")
+    turns = prompt if completion is None else [*prompt, message("assistant", completion)]
+    return "\n".join(f"{turn['role']}: {turn['content']}" for turn in turns)
+
+
 def plain_chat_template(roles: Roles, opening: str, turn_end: str, closing: str) -> str:
     """Return a chat template that writes a `Human: ...`, `Assistant: ...` transcript.
 
@@ -85,5 +95,5 @@ def plain_chat_template(roles: Roles, opening: str, turn_end: str, closing: str)
     )
 
 
-def _first(turn: Any, *names: str) -> Any:
+def first_field(turn: Any, *names: str) -> Any:
     return next((value for name in names if (value := lookup(turn, name)) is not MISSING), None)

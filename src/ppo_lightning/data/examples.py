@@ -4,6 +4,7 @@ from array import array
 from collections.abc import Sequence
 from typing import Generic, NamedTuple, TypeVar
 
+from ppo_lightning.data.conversations import as_messages
 from ppo_lightning.data.formatter import Formatter
 from ppo_lightning.data.layouts import Record
 from ppo_lightning.sequences import shared_length
@@ -45,6 +46,13 @@ def prompt_examples(record: Record, formatter: Formatter) -> list[Example[Prompt
         raise Dropped("a prompt without tokens")
     text = formatter.decode(ids) if cut else formatter.prompt_text(record.prompt)
     return [Example(Prompt(record, ids), {"prompt": text, "completion": ""}, cut)]
+
+
+def turns_of(record: Record) -> list[Record]:
+    """Return a record for each place at which the assistant speaks in a conversation."""
+    turns = as_messages(record.prompt)
+    places = [index for index, turn in enumerate(turns) if turn["role"] == "assistant" and index > 0]
+    return [*(record._replace(prompt=turns[:place], completion=turns[place]["content"]) for place in places), record]
 
 
 def reward_examples(record: Record, formatter: Formatter) -> list[Example[Judgement]]:

@@ -60,9 +60,13 @@ class Formatter:
     def prompt_text(self, prompt: Text) -> str:
         return self.render(as_messages(prompt), for_reply=True) if self.is_chat(prompt) else str(prompt or "")
 
+    def whole_prompt_ids(self, prompt: Text) -> list[int]:
+        text = self.prompt_text(prompt)
+        return self.encode(text) if self.is_chat(prompt) else self.plain_ids(text)
+
     def prompt_ids(self, prompt: Text) -> tuple[list[int], bool]:
         """Return the tokens to sample after, and whether they were cut. Old turns go first, then the start."""
-        ids = self._ids(self.prompt_text(prompt), self.is_chat(prompt))
+        ids = self.whole_prompt_ids(prompt)
         if self.fits(ids):
             return ids, False
         if self.is_chat(prompt):
@@ -79,14 +83,14 @@ class Formatter:
         if self.fits(ids):
             return ids, False
         if focus is None:
-            focus = shared_length(self._ids(self.prompt_text(record.prompt), self.is_chat(record.prompt)), ids)
+            focus = shared_length(self.whole_prompt_ids(record.prompt), ids)
         return self.cut(ids, focus), True
 
     def whole_ids(self, record: Record) -> list[int]:
         """Return the tokens that the tokenizer or its chat template gives for prompt and completion, uncut."""
         if self.is_chat(record.prompt):
             return self.encode(self.render(self.conversation(record)))
-        return self._ids(self.prompt_text(record.prompt) + record.completion, chat=False) + self.closing
+        return self.plain_ids(self.prompt_text(record.prompt) + record.completion) + self.closing
 
     def render(self, messages: list[Message], for_reply: bool = False) -> str:
         try:
@@ -149,9 +153,6 @@ class Formatter:
         """Return every token that ends a completion: the model's, the tokenizer's and, in a chat, the template's."""
         ids = {self.tokenizer.eos_token_id, self.turn_end_id if self.format.chat else None}
         return of_model | {id_ for id_ in ids if id_ is not None}
-
-    def _ids(self, text: str, chat: bool) -> list[int]:
-        return self.encode(text) if chat else self.plain_ids(text)
 
     def _latest_turns(self, messages: list[Message]) -> list[Message]:
         """Return the system message and as many of the last exchanges as fit, or the very last if none does."""

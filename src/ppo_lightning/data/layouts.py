@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ppo_lightning.config.groups import DataSettings
-from ppo_lightning.data.conversations import Message, Text, is_transcript, message, read_messages
+from ppo_lightning.data.conversations import SPEAKER_KEYS, Message, Text, is_transcript, message, read_messages
 from ppo_lightning.data.rows import MISSING, Row, lookup, plain_name
 from ppo_lightning.data.templates import PromptTemplate
 from ppo_lightning.sequences import shared_length
@@ -45,7 +45,7 @@ class Layout:
         self.columns = {part: name for part, name in vars(settings.columns).items() if name}
         self.template = PromptTemplate.from_setting(settings.template) if settings.template else None
         named = [*self.columns.values(), *(self.template.fields if self.template else ())]
-        self.known = {name for names in NAMES.values() for name in names}
+        self.known = {name for names in (*NAMES.values(), SPEAKER_KEYS) for name in names}
         self.known |= {plain_name(part) for name in named for part in (name, name.partition(".")[0])}
         self._found: dict[tuple[str, ...], dict[str, str]] = {}
 
@@ -88,6 +88,12 @@ class Layout:
         score = self._score(row)
         return self.exchange(row)._replace(score=score)
 
+    def has_score(self, row: Row) -> bool:
+        return self._has(row, "score") and lookup(row.fields, self._columns(row)["score"]) is not MISSING
+
+    def score_column(self, row: Row) -> str | None:
+        return self._columns(row).get("score")
+
     def _is_pair(self, row: Row) -> bool:
         named_score = "score" in self.columns and "chosen" not in self.columns
         return not named_score and (self._has(row, "chosen") or self._has(row, "rejected"))
@@ -128,7 +134,7 @@ class Layout:
         prompt, column = self._text(row, "prompt"), plain_name(self._columns(row)["prompt"])
         if not isinstance(prompt, str):
             return self._last_turn(row, "", prompt, keep_question=True)
-        if column == "instruction":
+        if column in ("instruction", "user_input"):
             prompt = self._alpaca(row, prompt)
         return Record(row, prompt, asks=column in ASKING or is_transcript(prompt))
 

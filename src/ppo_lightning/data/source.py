@@ -2,22 +2,23 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
 from tqdm import tqdm
 
-from ppo_lightning.config.groups import DataSettings
+from ppo_lightning.config.groups import DataSettings, PromptSettings
 from ppo_lightning.config.stages import PPOConfig, SFTConfig, StageConfig
-from ppo_lightning.data.examples import Dropped, Example, is_empty, prompt_examples, reward_examples
+from ppo_lightning.data.chat_logs import join_messages
+from ppo_lightning.data.examples import Dropped, Example, is_empty, prompt_examples, reward_examples, turns_of
 from ppo_lightning.data.formatter import Formatter
 from ppo_lightning.data.layouts import Layout, Record
 from ppo_lightning.data.readers import find_files, read_rows
 from ppo_lightning.data.rows import Row
 from ppo_lightning.data.supervised import sft_examples
 from ppo_lightning.errors import UserError
-from ppo_lightning.pretrained import Source, locate
+from ppo_lightning.pretrained import Source, locate_model
 
 
 @dataclass
@@ -37,7 +38,7 @@ class Account:
         parts = [f"{self.read:,} rows read" + (f" from {self.files} files" if self.files > 1 else "")]
         parts.append(f"{self.cut:,} cut" + (f" to {self.max_length:,} tokens" if self.cut else ""))
         if self.split:
-            parts.append(f"{self.split:,} split into windows")
+            parts.append(f"{self.split:,} split into several")
         parts.append(f"{self.dropped.total():,} dropped")
         reasons = (f"\n  {n:,} with {why} (first: {self.first_dropped[why]})" for why, n in self.dropped.items())
         return f"{self.source}: {', '.join(parts)}{''.join(reasons)}"
@@ -65,7 +66,9 @@ class DataReader:
 
     @classmethod
     def for_stage(cls, config: StageConfig) -> "DataReader":
-        model = locate(config.model.name)
+        model = locate_model(config.model)
+        if isinstance(config.adapter, PromptSettings) and not model.soft_tokens:
+            model = replace(model, soft_tokens=config.adapter.length)
         if isinstance(config, PPOConfig):
             return cls.for_prompts(config.data, model, config.sampling.max_new_tokens)
         if isinstance(config, SFTConfig):
@@ -88,7 +91,7 @@ class DataReader:
     def records(self, key: str) -> Iterator[Record]:
         """Yield the records of `data.train` or `data.val`."""
         source, record = self._source(key), None
-        for row in read_rows(source, key, self.layout.known, self.settings.subset):
+        for row in join_messages(read_rows(source, key, self.layout.known, self.settings.subset), self.settings.roles):
             yield (record := self._parse(row))
         if record is None:
             raise UserError(f"{key}={source} has no rows. Give a file with at least one.")
@@ -101,7 +104,7 @@ class DataReader:
         for record in tqdm(self.records(key), f"Reading {key}", unit=" rows", delay=2, mininterval=1, leave=False):
             account.read += 1
             try:
-                examples = self._encode(record, formatter)
+                examples = self._examples(record)
             except Dropped as reason:
                 examples = []
                 account.dropped[str(reason)] += 1
@@ -113,6 +116,20 @@ class DataReader:
             yield record, examples
         if account.dropped.total() == account.read:
             raise UserError(f"{account}\nNo row is left. Check data.columns; ppo-preview shows how rows are read.")
+
+    def _examples(self, record: Record) -> list[Example[Any]]:
+        low, high = self.settings.min_prompt_tokens, self.settings.max_prompt_tokens
+        records = turns_of(record) if self.settings.every_turn else [record]
+        if low or high:
+            sizes = [len(self.formatter.whole_prompt_ids(record.prompt)) for record in records]
+            records = [
+                record for record, size in zip(records, sizes, strict=True) if (low or 0) <= size <= (high or size)
+            ]
+            if not records:
+                raise Dropped(
+                    f"a prompt under {low} tokens" if sizes[-1] < (low or 0) else f"a prompt over {high} tokens"
+                )
+        return [example for record in records for example in self._encode(record, self.formatter)]
 
     def _source(self, key: str) -> str:
         if not (source := self.settings.train if key == "data.train" else self.settings.val):

@@ -98,7 +98,7 @@ def _side(sampler: Sampler, prompts: list[Prompt], reward: RewardTerms | None, s
         side.completions += (completions := sampler.sample([prompt.ids for prompt in batch], seeds))
         if reward:
             scores = reward.score([prompt.record for prompt in batch], [done.text for done in completions])
-            for name, values in {"reward": scores.total, **scores.named_terms()}.items():
+            for name, values in {"reward": scores.total, **scores.terms}.items():
                 side.measures.setdefault(name, []).extend(values.tolist())
     side.measures["length"] = [len(done.tokens) for done in side.completions]
     side.measures["cut_share"] = [float(done.finish == "length") for done in side.completions]

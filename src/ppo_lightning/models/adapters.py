@@ -1,19 +1,26 @@
-"""LoRA: adding a new adapter, or continuing an earlier one."""
+"""LoRA and soft prompts: adding a new adapter, or continuing an earlier one."""
 
-from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
+from itertools import cycle, islice
+
+import torch
+from peft import LoraConfig, PeftConfig, PeftModel, PromptTuningConfig, get_peft_model
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from ppo_lightning.config.groups import LoraSettings
+from ppo_lightning.config.groups import LoraSettings, PromptSettings
 from ppo_lightning.errors import UserError
 from ppo_lightning.models.blocks import blocks
 from ppo_lightning.pretrained import Source
 
 DEFAULT_RANK = 16
+COMMON_TOKENS = 5000
+"""Tokenizers number their tokens roughly by frequency."""
 
 
-def add_lora(model: PreTrainedModel, settings: LoraSettings, task: str, heads: list[str] | None = None) -> PeftModel:
+def add_lora(
+    model: PreTrainedModel, settings: LoraSettings, task: str | None, heads: list[str] | None = None
+) -> PeftModel:
     """Return `model` with a new adapter, which changes nothing yet. `heads` are trained in full and saved with it."""
     top = list(blocks(model).items())[-settings.layers if settings.layers else 0 :]
     layers = {
@@ -43,18 +50,22 @@ def add_lora(model: PreTrainedModel, settings: LoraSettings, task: str, heads: l
 
 def load_adapter(model: PreTrainedModel, source: Source, trainable: bool = False) -> PeftModel:
     with source.loading():
-        if PeftConfig.from_pretrained(source.adapter).is_prompt_learning:
-            raise UserError(f"{source.key}={source.adapter} is a soft prompt. Give a LoRA adapter or a full model.")
+        if source.soft_tokens and not isinstance(PeftConfig.from_pretrained(source.adapter), PromptTuningConfig):
+            raise UserError(
+                f"{source.key}={source.adapter} is neither LoRA nor a plain soft prompt. Give one of those."
+            )
         return PeftModel.from_pretrained(model, source.adapter, is_trainable=trainable)
 
 
 def merge_adapter(model: PreTrainedModel, source: Source) -> PreTrainedModel:
     """Return `model` with the adapter of `source`, if it has one, added into its weights."""
+    _refuse_soft_prompt(source)
     return load_adapter(model, source).merge_and_unload() if source.adapter else model
 
 
 def continue_lora(model: PreTrainedModel, source: Source, settings: LoraSettings) -> PeftModel:
     """Return `model` with the adapter of `source`, to be trained further. Its shape cannot change."""
+    _refuse_soft_prompt(source)
     adapted = load_adapter(model, source, trainable=True)
     config = adapted.peft_config["default"]
     names = adapted.base_model.targeted_module_names
@@ -75,3 +86,44 @@ def continue_lora(model: PreTrainedModel, source: Source, settings: LoraSettings
                 f"Set adapter.{key}=null, or merge that adapter with ppo-export and start a new one on the result."
             )
     return adapted
+
+
+def with_soft_prompt(model: PreTrainedModel, source: Source, settings: PromptSettings) -> PeftModel:
+    """Return `model` with the soft prompt of `source`, to be trained further, or else with a new one."""
+    if source.adapter and not source.soft_tokens:
+        raise UserError(
+            f"{source.key}={source.adapter} is a LoRA adapter, and a soft prompt needs whole weights under it. "
+            "Merge it with ppo-export first, or set adapter=lora."
+        )
+    if source.adapter:
+        if settings.tokens not in (None, source.soft_tokens):
+            raise UserError(
+                f"Training continues a soft prompt of {source.soft_tokens} tokens. Set adapter.tokens=null."
+            )
+        soft_prompt(adapted := load_adapter(model, source)).requires_grad_()
+        return adapted
+    embeddings = model.get_input_embeddings()
+    ids = source.tokenizer().encode(settings.text or "", add_special_tokens=False)
+    ids = ids or torch.randint(min(COMMON_TOKENS, embeddings.num_embeddings), (settings.length,)).tolist()
+    config = PromptTuningConfig(
+        task_type="CAUSAL_LM", num_virtual_tokens=settings.length, token_dim=embeddings.embedding_dim
+    )
+    adapted = get_peft_model(model, config)
+    with torch.no_grad():
+        soft_prompt(adapted).copy_(
+            embeddings(torch.tensor([*islice(cycle(ids), settings.length)], device=model.device))
+        )
+    return adapted
+
+
+def soft_prompt(model: PeftModel) -> nn.Parameter:
+    """Return the embeddings, [tokens, width]."""
+    return model.prompt_encoder["default"].embedding.weight
+
+
+def _refuse_soft_prompt(source: Source) -> None:
+    if source.soft_tokens:
+        raise UserError(
+            f"{source.key}={source.adapter} is a soft prompt, which can be continued but not merged. "
+            f"Set adapter=prompt in stage=sft or stage=ppo, or start from {source.base}."
+        )

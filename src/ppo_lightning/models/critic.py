@@ -1,8 +1,18 @@
-"""The value head."""
+"""The critic: a value head, over the policy's hidden states or those of a backbone of its own."""
+
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
+from ppo_lightning.config.groups import AdapterSettings, LoraSettings, NoAdapter
+from ppo_lightning.errors import UserError
+from ppo_lightning.models.adapters import add_lora
+from ppo_lightning.models.body import Body
+from ppo_lightning.models.loading import Placement
+from ppo_lightning.models.scorer import RewardCard, is_encoder, load_backbone, load_scorer
+from ppo_lightning.pretrained import Source
 from ppo_lightning.rl.moments import RunningMoments
 
 BIAS_GAIN = 4.0
@@ -27,3 +37,57 @@ class ValueHead(nn.Module):
         # Their length stays at most 1, however far the states drift and however wide the model is.
         features = features * torch.rsqrt(features.square().sum(1, keepdim=True) + features.shape[1] / 4)
         return (features * self.weight).sum(1) + BIAS_GAIN * self.bias
+
+
+class RewardValueHead(ValueHead):
+    """A value head that starts as a reward model's own head, standardised as PPO's reward is, and adds to it."""
+
+    def __init__(self, score: Tensor, card: RewardCard) -> None:
+        super().__init__(len(score))
+        self.score = nn.Parameter(score.float() / card.std, requires_grad=False)
+        self.offset = -card.mean / card.std
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return super().forward(hidden) + (hidden.float() * self.score).sum(1) + self.offset
+
+
+class Backbone(nn.Module):
+    """A separate critic below its head."""
+
+    def __init__(self, model: PreTrainedModel, adapter: AdapterSettings, max_tokens: int) -> None:
+        super().__init__()
+        self.model, self.adapter = model, "none" if isinstance(adapter, NoAdapter) else "lora"
+        if isinstance(adapter, NoAdapter):
+            model.float().requires_grad_()
+        else:
+            add_lora(model, adapter if isinstance(adapter, LoraSettings) else LoraSettings(), task=None)
+        self.body = Body(model.eval(), max_tokens)
+        self.width = self.body.hidden([[0]]).shape[1]
+
+
+def load_critic(
+    source: Source, policy: Source, adapter: AdapterSettings, placement: Placement, longest: int | None
+) -> tuple[Backbone, ValueHead]:
+    """Return a separate critic for sequences of up to `longest` tokens. A reward model brings its head."""
+    if source.soft_tokens:
+        source = replace(source, adapter=None, soft_tokens=0)
+    _check_suits(source, policy, longest)
+    card = RewardCard.read(source)
+    if card and card.head == "linear":
+        classifier = load_scorer(source, card, placement).model
+        model, head = classifier.base_model, RewardValueHead(classifier.score.weight[0], card)
+        return Backbone(model, adapter, placement.max_tokens), head.to(placement.device)
+    backbone = Backbone(load_backbone(source, placement), adapter, placement.max_tokens)
+    return backbone, ValueHead(backbone.width).to(placement.device)
+
+
+def _check_suits(source: Source, policy: Source, longest: int | None) -> None:
+    name, cure = f"{source.key}={source.top}", "Set critic.name=null to start the critic from the policy's backbone."
+    if source.tokenizer().get_vocab() != policy.tokenizer().get_vocab():
+        raise UserError(
+            f"{name} has another tokenizer than the policy, whose tokens a critic must value one by one. {cure}"
+        )
+    if is_encoder(source.config()):
+        raise UserError(f"{name} is not causal, so a token's value would depend on the tokens after it. {cure}")
+    if (context := source.context()) and context < (longest or context):
+        raise UserError(f"{name} sees {context} tokens, and a sequence may have {longest}. Lower data.max_length.")

@@ -41,6 +41,8 @@ def _write(model: PreTrainedModel | PeftModel, formatter: Formatter, folder: Pat
         if merged is False:
             raise UserError("This run trained no adapter, so there is none to export. Set merged=true.")
         model.save_pretrained(folder)
+    elif merged and model.active_peft_config.is_prompt_learning:
+        raise UserError("A soft prompt cannot be merged into weights. Set merged=false.")
     elif merged:
         model.merge_and_unload().save_pretrained(folder)
     else:

@@ -1,9 +1,9 @@
 """The policy: a causal language model that scores and samples, with its value head and its reference."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
-from itertools import accumulate
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -11,14 +11,22 @@ from peft import PeftModel
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
-from ppo_lightning.config.groups import AdapterSettings, LoraSettings
+from ppo_lightning.config.groups import AdapterSettings, LoraSettings, NoAdapter, PromptSettings
 from ppo_lightning.errors import UserError
-from ppo_lightning.models.adapters import add_lora, continue_lora, load_adapter, merge_adapter
+from ppo_lightning.models.adapters import (
+    add_lora,
+    continue_lora,
+    load_adapter,
+    merge_adapter,
+    soft_prompt,
+    with_soft_prompt,
+)
 from ppo_lightning.models.blocks import checkpoint_activations
 from ppo_lightning.models.body import Body
-from ppo_lightning.models.critic import ValueHead
+from ppo_lightning.models.critic import Backbone, ValueHead
 from ppo_lightning.models.head import Head
 from ppo_lightning.models.loading import Placement, load_weights
+from ppo_lightning.models.quantization import is_quantized
 from ppo_lightning.pretrained import Source
 from ppo_lightning.sequences import Tokens
 
@@ -38,10 +46,16 @@ class Policy(nn.Module):
         super().__init__()
         self.model = model.eval()
         self.value_head: ValueHead | None = None
+        self.critic: Backbone | None = None
+        """What the value head reads, unless that is the policy's own hidden states."""
         self.frozen_copy: Policy | None = None
+        self.frozen_prefix: nn.Parameter | None = None
         self.body, self.head = Body(self.lm, max_tokens), Head(self.lm)
         self.eos_ids, self.context = source.eos_ids(), source.context()
         self.width = self._check_head(source)
+        if isinstance(model, PeftModel) and model.active_peft_config.is_prompt_learning:
+            self.body.prefix = soft_prompt(model)
+            self.context = replace(source, soft_tokens=len(self.body.prefix)).context()
 
     @property
     def lm(self) -> PreTrainedModel:
@@ -54,34 +68,43 @@ class Policy(nn.Module):
     @property
     def is_float32(self) -> bool:
         """Whether all of a pass is float32, in which cached decoding and a full pass agree."""
-        return self.body.model.dtype == torch.float32 and not torch.is_autocast_enabled(self.device.type)
+        is_rounded = is_quantized(self.lm) or torch.is_autocast_enabled(self.device.type)
+        return self.body.model.dtype == torch.float32 and not is_rounded
 
     def forward(
         self, sequences: Sequence[Tokens], temperature: float = 1.0, entropy: bool = False, reference: bool = False
     ) -> TokenScores:
         """Score the sequences' spans, one micro-batch at a time, under the policy or its `reference`."""
-        if reference:
-            with torch.no_grad(), self.as_reference() as policy:
-                return policy(sequences, temperature)
-        scored: dict[int, Tensor] = {}
-        for rows in self.micro_batches(sequences):
-            scores = self._score([sequences[row] for row in rows], temperature, entropy)
-            scored |= zip(rows, scores.split([sequences[row].targets for row in rows], dim=1), strict=True)
-        return TokenScores(*torch.cat([scored[row] for row in range(len(sequences))], dim=1))
+        if not reference:
+            return TokenScores(*self._by_micro_batch(sequences, lambda rows: self._score(rows, temperature, entropy)))
+        with torch.no_grad(), self.as_reference() as policy:
+            return TokenScores(
+                *policy._by_micro_batch(sequences, lambda rows: policy._score(rows, temperature, valued=False))
+            )
+
+    def separate_values(self, sequences: Sequence[Tokens]) -> Tensor:
+        """Return a separate critic's values alone, [tokens]."""
+        return self._by_micro_batch(sequences, lambda rows: self._values(self._critic_body.states(rows))[None])[0]
 
     def micro_batches(self, sequences: Sequence[Tokens]) -> list[list[int]]:
-        return self.body.micro_batches([len(sequence.ids) - 1 for sequence in sequences])
+        return self.body.micro_batches(sequences)
 
     def step(self, ids: Tensor, mask: Tensor, cache: Any) -> tuple[Tensor, Tensor, Any]:
-        """Return the next token's logits [rows, vocabulary], the values [rows] and the cache. See `Body.step`."""
+        """Return the next token's logits [rows, vocabulary], a shared critic's values [rows] and the cache."""
         hidden, cache = self.body.step(ids, mask, cache)
-        return self.head.logits(hidden), self._values(hidden), cache
+        return self.head.logits(hidden), self._values(hidden, valued=self.critic is None), cache
 
     @contextmanager
     def as_reference(self) -> Iterator["Policy"]:
-        """Yield the policy as it was when training began."""
+        """Yield the policy as it was when training began, or without the adapter that training added."""
         if self.frozen_copy is not None:
             yield self.frozen_copy
+        elif (prefix := self.body.prefix) is not None:
+            self.body.prefix = self.frozen_prefix
+            try:
+                yield self
+            finally:
+                self.body.prefix = prefix
         elif "reference" in self.model.peft_config:
             self.model.set_adapter("reference", inference_mode=True)
             try:
@@ -94,36 +117,43 @@ class Policy(nn.Module):
 
     def checkpoint_activations(self) -> None:
         checkpoint_activations(self.lm)
+        if self.critic is not None:
+            checkpoint_activations(self.critic.model)
 
     @torch.no_grad()
     def calibrate_value_head(self, sequences: Sequence[Tokens]) -> None:
         assert self.value_head is not None
         for rows in self.micro_batches(sequences):
-            self.value_head.moments.update(self._states([sequences[row] for row in rows])[0].float())
+            self.value_head.moments.update(self._critic_body.states([sequences[row] for row in rows]).float())
 
-    def _states(self, sequences: list[Tokens]) -> tuple[Tensor, Tensor]:
-        """Return the spans' tokens' hidden states [tokens, width], and those tokens."""
-        # A token is predicted from the state before it, so the last token need not be fed.
-        inputs = [sequence.ids[:-1] for sequence in sequences]
-        places: list[int] = []
-        tokens: list[int] = []
-        for sequence, offset in zip(sequences, accumulate(map(len, inputs), initial=0), strict=False):
-            for start, end in sequence.spans:
-                places += range(offset + start - 1, offset + end - 1)
-                tokens += sequence.ids[start:end]
-        return self.body.hidden(inputs)[places], torch.tensor(tokens, device=self.device)
+    @property
+    def _critic_body(self) -> Body:
+        return self.body if self.critic is None else self.critic.body
 
-    def _score(self, sequences: list[Tokens], temperature: float, entropy: bool) -> Tensor:
-        hidden, targets = self._states(sequences)
+    def _by_micro_batch(self, sequences: Sequence[Tokens], score: Callable[[list[Tokens]], Tensor]) -> Tensor:
+        """Return the results of `score`, each [measures, tokens], joined in the order of `sequences`."""
+        scored: dict[int, Tensor] = {}
+        for rows in self.micro_batches(sequences):
+            scores = score([sequences[row] for row in rows])
+            scored |= zip(rows, scores.split([sequences[row].targets for row in rows], dim=1), strict=True)
+        return torch.cat([scored[row] for row in range(len(sequences))], dim=1)
+
+    def _score(self, sequences: list[Tokens], temperature: float, entropy: bool = False, valued: bool = True) -> Tensor:
+        hidden = self.body.states(sequences)
+        targets = torch.tensor([id_ for sequence in sequences for id_ in sequence.target_ids], device=self.device)
         if entropy:
             logprobs, entropies = self.head.logprobs_and_entropy(hidden, targets, temperature)
         else:
             logprobs = self.head.logprobs(hidden, targets, temperature)
             entropies = torch.zeros_like(logprobs)
-        return torch.stack([logprobs, self._values(hidden), entropies])
+        if valued and self.critic is not None:
+            hidden = self.critic.body.states(sequences)
+        return torch.stack([logprobs, self._values(hidden, valued), entropies])
 
-    def _values(self, hidden: Tensor) -> Tensor:
-        return torch.zeros(len(hidden), device=hidden.device) if self.value_head is None else self.value_head(hidden)
+    def _values(self, hidden: Tensor, valued: bool = True) -> Tensor:
+        if self.value_head is None or not valued:
+            return torch.zeros(len(hidden), device=hidden.device)
+        return self.value_head(hidden)
 
     @torch.no_grad()
     def _check_head(self, source: Source) -> int:
@@ -142,26 +172,30 @@ def load_policy(
     source: Source, placement: Placement, adapter: AdapterSettings | None = None, for_ppo: bool = False
 ) -> Policy:
     """Return a policy to train with `adapter` or, without one, only to run. PPO's has a value head and a reference."""
-    is_lora = isinstance(adapter, LoraSettings)
-    model, new_weights = load_weights(AutoModelForCausalLM, source, placement, tuned=bool(adapter) and not is_lora)
+    model, new_weights = load_weights(AutoModelForCausalLM, source, placement, tuned=isinstance(adapter, NoAdapter))
     if new_weights or any("Classification" in name for name in model.config.architectures or ()):
         raise UserError(f"{source.key}={source.top} is not a whole causal language model. Give one, such as gpt2.")
     frozen_copy = None
-    if adapter is None:
-        model = load_adapter(model, source) if source.adapter else model
-    elif not isinstance(adapter, LoraSettings):
-        model = merge_adapter(model, source)
-        if for_ppo:
-            frozen_copy = Policy(deepcopy(model).requires_grad_(False), source, placement.max_tokens)
-        model = model.float().requires_grad_()
-    elif source.adapter:
-        model = continue_lora(model, source, adapter)
-        if for_ppo:
-            model.load_adapter(source.adapter, "reference")
-            model.set_adapter("default")
-    else:
-        model = add_lora(model, adapter, "CAUSAL_LM")
+    match adapter:
+        case None:
+            model = load_adapter(model, source) if source.adapter else model
+        case NoAdapter():
+            model = merge_adapter(model, source)
+            if for_ppo:
+                frozen_copy = Policy(deepcopy(model).requires_grad_(False), source, placement.max_tokens)
+            model = model.float().requires_grad_()
+        case PromptSettings():
+            model = with_soft_prompt(model, source, adapter)
+        case LoraSettings() if source.adapter:
+            model = continue_lora(model, source, adapter)
+            if for_ppo:
+                model.load_adapter(source.adapter, "reference")
+                model.set_adapter("default")
+        case LoraSettings():
+            model = add_lora(model, adapter, "CAUSAL_LM")
     policy = Policy(model, source, placement.max_tokens)
     if for_ppo:
         policy.frozen_copy, policy.value_head = frozen_copy, ValueHead(policy.width).to(placement.device)
+        if source.soft_tokens:
+            policy.frozen_prefix = nn.Parameter(soft_prompt(model).clone(), requires_grad=False)
     return policy

@@ -25,6 +25,8 @@ CARD_FILE = "reward_model.json"
 HEAD_FILE = "head.safetensors"
 CARD_VERSION = 1
 
+Rows = Sequence[Sequence[int]]
+
 
 @dataclass
 class RewardCard:
@@ -64,27 +66,29 @@ class Scorer(nn.Module):
     def micro_batches(self, lengths: Sequence[int]) -> list[list[int]]:
         return padded_groups(lengths, self.max_tokens)
 
-    def forward(self, rows: Sequence[Sequence[int]]) -> Tensor:
-        """Return float32 outputs, [rows, labels], from passes of like lengths."""
+    def forward(self, rows: Rows, segments: Rows | None = None) -> Tensor:
+        """Return float32 outputs, [rows, labels], from passes of like lengths. `segments` are a pair's token types."""
         groups = self.micro_batches([len(row) for row in rows])
-        outputs = torch.cat([self._outputs([rows[index] for index in group]) for group in groups])
+        outputs = torch.cat(
+            [self._outputs([rows[i] for i in group], segments and [segments[i] for i in group]) for group in groups]
+        )
         return outputs[torch.tensor([index for group in groups for index in group]).argsort()].float()
 
-    def _outputs(self, rows: list[Sequence[int]]) -> Tensor:
+    def _outputs(self, rows: Rows, segments: Rows | None) -> Tensor:
         config, device = self.model.config.get_text_config(), self.model.device
         stated_pad = getattr(config, "pad_token_id", None)
         # A causal classifier reads the last token that is not its pad. With no pad, that must be each row's last.
         pad = min(set(range(len(rows) + 1)) - {row[-1] for row in rows}) if stated_pad is None else stated_pad
-        ids = pad_sequence([torch.tensor(list(row)) for row in rows], batch_first=True, padding_value=pad).to(device)
+        ids, types = _padded(rows, pad, device), {"token_type_ids": _padded(segments, 0, device)} if segments else {}
         lengths = torch.tensor([len(row) for row in rows], device=device)
         mask = (torch.arange(ids.shape[1], device=device) < lengths[:, None]).long()
         config.pad_token_id = pad
-        output = self.model(input_ids=ids, attention_mask=mask)
+        output = self.model(input_ids=ids, attention_mask=mask, **types)
         config.pad_token_id = stated_pad
         if self.head is None:
             return output.logits
         hidden = output.last_hidden_state.float()
-        if config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES:
+        if is_encoder(config):
             return self.head((hidden * mask[..., None]).sum(1) / lengths[:, None])
         return self.head(hidden[torch.arange(len(rows)), lengths - 1])
 
@@ -92,7 +96,7 @@ class Scorer(nn.Module):
 def new_scorer(source: Source, adapter: AdapterSettings, head: str, placement: Placement, pad: int | None) -> Scorer:
     """Return a reward model to train, with one output, on the backbone of `source`."""
     if head == "mlp":
-        model = _backbone(source, placement).requires_grad_(False)
+        model = load_backbone(source, placement).requires_grad_(False)
         return Scorer(model, placement.max_tokens, _two_layers(model))
     is_lora = isinstance(adapter, LoraSettings)
     model, new_weights = _classifier(source, placement, tuned=not is_lora, num_labels=1, ignore_mismatched_sizes=True)
@@ -113,7 +117,7 @@ def new_scorer(source: Source, adapter: AdapterSettings, head: str, placement: P
 def load_scorer(source: Source, card: RewardCard | None, placement: Placement) -> Scorer:
     """Return a trained scorer, frozen."""
     if card and card.head == "mlp":
-        head = _two_layers(model := _backbone(source, placement))
+        head = _two_layers(model := load_backbone(source, placement))
         head.load_state_dict(load_file(str(source.file(HEAD_FILE))))
         return Scorer(model, placement.max_tokens, head).requires_grad_(False)
     options = {"num_labels": 1, "ignore_mismatched_sizes": True} if source.adapter and _has_one_output(source) else {}
@@ -128,8 +132,16 @@ def load_scorer(source: Source, card: RewardCard | None, placement: Placement) -
     return Scorer(model, placement.max_tokens).requires_grad_(False)
 
 
+def is_encoder(config: Any) -> bool:
+    return config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+
 def padding_id(tokenizer: Any) -> int | None:
     return tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
+
+
+def _padded(rows: Rows, pad: int, device: torch.device) -> Tensor:
+    return pad_sequence([torch.tensor(list(row)) for row in rows], batch_first=True, padding_value=pad).to(device)
 
 
 def _classifier(source: Source, placement: Placement, **options: Any) -> tuple[PreTrainedModel, set[str]]:
@@ -139,7 +151,7 @@ def _classifier(source: Source, placement: Placement, **options: Any) -> tuple[P
     return _with_lm_adapter(model, source), new_weights
 
 
-def _backbone(source: Source, placement: Placement) -> PreTrainedModel:
+def load_backbone(source: Source, placement: Placement) -> PreTrainedModel:
     if source.adapter:
         return _classifier(source, placement, num_labels=1, ignore_mismatched_sizes=True)[0].base_model
     return load_weights(AutoModel, source, placement)[0]

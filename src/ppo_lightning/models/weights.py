@@ -36,6 +36,6 @@ def frozen_fingerprint(module: nn.Module) -> str:
     digest = blake2b(digest_size=16)
     for weight in module.parameters():
         if not weight.requires_grad:
-            values = weight.flatten()[:: weight.numel() // SAMPLED_VALUES + 1]
+            values = weight.data.flatten()[:: weight.numel() // SAMPLED_VALUES + 1]
             digest.update(values.to("cpu", torch.bfloat16).float().numpy().tobytes())
     return digest.hexdigest()

@@ -1,75 +1,85 @@
 """`reward=model` and `reward=sentiment`: a sequence classifier as the reward."""
 
 import logging
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 
 from ppo_lightning.config.groups import DataSettings
-from ppo_lightning.config.rewards import ModelReward, SentimentReward
+from ppo_lightning.config.rewards import LabelTerm, SentimentReward
 from ppo_lightning.data.conversations import Text
 from ppo_lightning.data.formatter import Formatter, TextFormat
 from ppo_lightning.data.layouts import Record
-from ppo_lightning.data.rows import MISSING, Row, lookup
+from ppo_lightning.data.rows import MISSING, lookup
 from ppo_lightning.data.templates import PromptTemplate
 from ppo_lightning.errors import UserError
 from ppo_lightning.models.loading import Placement
 from ppo_lightning.models.scorer import RewardCard, load_scorer
-from ppo_lightning.pretrained import locate
+from ppo_lightning.pretrained import locate_model
+from ppo_lightning.rewards.part import Part, column_text
 
 log = logging.getLogger(__name__)
 
 
-class ClassifierReward:
-    """Scores prompt and completion together, as text, with the model's own tokenizer and format."""
+class Classifier(Part[LabelTerm]):
+    """Scores text, with the model's own tokenizer and format."""
 
-    def __init__(self, settings: ModelReward | SentimentReward, placement: Placement) -> None:
-        source = locate(str(settings.name), "reward.name")
+    def __init__(self, settings: LabelTerm, placement: Placement) -> None:
+        super().__init__(settings, placement)
+        source = locate_model(settings, "reward")
         card = RewardCard.read(source)
-        self.scorer = load_scorer(source, card, placement)
-        self.mean, self.std = (card.mean, card.std) if card else (0.0, 1.0)
+        self.scorer = load_scorer(source, card, placement.quantized(settings.quantization))
         if card:
+            self.mean, self.std = card.mean, card.std
             self.formatter = Formatter(source.tokenizer(), TextFormat(**card.text_format))
         else:
             self.formatter = Formatter.choose(source.tokenizer(), DataSettings(), source.context(), generates=False)
         self.template = PromptTemplate(text) if (text := self.formatter.format.template) else None
         config = self.scorer.model.config
-        self.label = _label_index({0: "score"} if card else config.id2label, settings)
-        self.labels_exclude = getattr(config, "problem_type", None) != "multi_label_classification"
+        names = ["score"] if card else [name for _, name in sorted(config.id2label.items())]
+        self.classes = Classes(names, settings) if len(names) > 1 else None
+        if self.classes is None and (settings.label or settings.label_column):
+            raise UserError(f"reward.name={settings.name} gives one score and has no classes. Remove reward.label.")
+        self.classes_exclude = getattr(config, "problem_type", None) != "multi_label_classification"
 
     @torch.no_grad()
-    def __call__(self, prompts: list[Text], completions: list[Text], **columns: list[Any]) -> list[float]:
-        rows = [Row({name: values[i] for name, values in columns.items()}, "reward.name") for i in range(len(prompts))]
-        records = [
-            Record(row, self._prompt(row, prompt), text if isinstance(text, str) else text[-1]["content"])
-            for row, prompt, text in zip(rows, prompts, completions, strict=True)
-        ]
-        outputs = self.scorer([self.formatter.scored_ids(record)[0] or [0] for record in records])
-        if self.label is None:
+    def __call__(self, records: Sequence[Record]) -> list[float]:
+        texts = [record._replace(prompt=self._prompt(record)) for record in records]
+        outputs = self.scorer([self.formatter.scored_ids(text)[0] or [0] for text in texts])
+        if self.classes is None:
             return outputs[:, 0].tolist()
-        return (outputs.softmax(1) if self.labels_exclude else outputs.sigmoid())[:, self.label].tolist()
+        if self.settings.output == "probability":
+            outputs = outputs.softmax(1) if self.classes_exclude else outputs.sigmoid()
+        return outputs[range(len(records)), [self.classes.wanted(record) for record in records]].tolist()
 
-    def _prompt(self, row: Row, prompt: Text) -> Text:
+    def _prompt(self, record: Record) -> Text:
         """Build the prompt as the reward model's training did, if that used a template."""
-        if self.template and (absent := [name for name in self.template.fields if lookup(row.fields, name) is MISSING]):
+        if self.settings.reads == "completion":
+            return ""
+        fields = self.template.fields if self.template else ()
+        if absent := [name for name in fields if lookup(record.row.fields, name) is MISSING]:
             log.warning(
                 "The reward model was trained with a data.template that uses %s, which this data lacks. "
                 "It will see the prompts as they are, so they should look like that template's output.",
                 ", ".join(sorted(absent)),
             )
             self.template = None
-        return self.template.render(row) if self.template else prompt
+        return self.template.render(record.row) if self.template else record.prompt
 
 
-def _label_index(labels: dict[int, str], settings: ModelReward | SentimentReward) -> int | None:
-    """Return the class to reward, or None if the model gives a single score."""
-    if len(labels) == 1:
-        if settings.label is not None:
-            raise UserError(f"reward.name={settings.name} gives one score and has no classes. Remove reward.label.")
-        return None
-    wanted = settings.label or ("positive" if isinstance(settings, SentimentReward) else "")
-    for index, label in labels.items():
-        if label.lower() == wanted.lower():
-            return int(index)
-    problem = f"has no class {wanted}" if wanted else "has several classes"
-    raise UserError(f"reward.name={settings.name} {problem}. Set reward.label to one of: {', '.join(labels.values())}.")
+class Classes:
+    """Finds the class to reward among `names`, in any letter case."""
+
+    def __init__(self, names: list[str], settings: LabelTerm) -> None:
+        self.indices = {name.lower(): index for index, name in enumerate(names)}
+        self.choices, self.column = ", ".join(names), settings.label_column
+        self.label = settings.label or ("positive" if isinstance(settings, SentimentReward) else "")
+        if not self.column and self.label.lower() not in self.indices:
+            problem = f"has no class {self.label}" if self.label else "has several classes"
+            raise UserError(f"reward.name={settings.name} {problem}. Set reward.label to one of: {self.choices}.")
+
+    def wanted(self, record: Record) -> int:
+        label = column_text(record, self.column).strip() if self.column else self.label
+        if label.lower() not in self.indices:
+            raise record.row.error(f"{self.column} is {label!r}, which is no class. Use one of: {self.choices}.")
+        return self.indices[label.lower()]

@@ -1,14 +1,71 @@
-"""`reward=function`: finding the user's own function."""
+"""`reward=function`: finding the user's own function, and giving it the arguments that it asks for."""
 
 import importlib
 import inspect
 import sys
+from collections.abc import Iterable, Sequence
+from copy import deepcopy
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
+from ppo_lightning.data.conversations import message
+from ppo_lightning.data.layouts import Record
+from ppo_lightning.data.rows import MISSING, lookup
 from ppo_lightning.errors import UserError
+from ppo_lightning.rewards.part import Part
 from ppo_lightning.rewards.protocol import Reward
+
+
+class Function(Part[None]):
+    def __init__(self, reward: Reward) -> None:
+        self.reward, self.name = reward, getattr(reward, "__name__", type(reward).__name__)
+
+    def __call__(self, records: Sequence[Record]) -> list[Any]:
+        arguments = deepcopy(self._arguments(_batch(records)))
+        try:
+            answer = self.reward(**arguments)
+        except Exception as error:
+            raise UserError(f"The reward {self.name} raised {describe(error)} Mend it, and run again.") from error
+        is_scalar = isinstance(answer, str | dict) or getattr(answer, "ndim", None) == 0
+        is_list = isinstance(answer, Iterable) and not is_scalar
+        values = list(answer) if is_list else []
+        if len(values) != len(records):
+            gave = f"{len(values)} scores" if is_list else f"a {type(answer).__name__}"
+            raise UserError(
+                f"The reward {self.name} returned {gave} for {len(records)} completions. Return a list with one each."
+            )
+        return values
+
+    def _arguments(self, batch: dict[str, list[Any]]) -> dict[str, list[Any]]:
+        parameters = inspect.signature(self.reward).parameters.values()
+        arguments = dict(batch) if any(p.kind is p.VAR_KEYWORD for p in parameters) else {}
+        for parameter in parameters:
+            if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+                continue
+            if (column := lookup(batch, parameter.name)) is not MISSING:
+                arguments[parameter.name] = column
+            elif parameter.default is parameter.empty:
+                raise UserError(
+                    f"The reward {self.name} takes `{parameter.name}`, which is not among {', '.join(batch)}. "
+                    "Rename the argument, or add that column to the data."
+                )
+        return arguments
+
+
+def _batch(records: Sequence[Record]) -> dict[str, list[Any]]:
+    names = dict.fromkeys(name for record in records for name in record.row.fields)
+    batch: dict[str, list[Any]] = {
+        "prompts": [record.prompt for record in records],
+        "completions": [
+            record.completion if isinstance(record.prompt, str) else [message("assistant", record.completion)]
+            for record in records
+        ],
+    }
+    # A column that is called like one of our own arguments gets a prefix.
+    columns = {name: f"data_{name}" if name in batch else name for name in names}
+    return batch | {key: [record.row.fields.get(name) for record in records] for name, key in columns.items()}
 
 
 def load_function(reference: str) -> Reward:

@@ -68,11 +68,17 @@ class Collector:
             sequences = [Tokens.join(done.prompt, done.tokens) for done in completions]
             sampled = torch.tensor([logprob for done in completions for logprob in done.logprobs], device=policy.device)
             if policy.is_float32:
-                logprobs, values = sampled, sampled.new_tensor([value for done in completions for value in done.values])
+                logprobs, values = sampled, self._values(completions, sequences)
             else:
                 logprobs, values = self._score(sequences, reference=False)
             reference_logprobs, _ = self._score(sequences, reference=True)
         return Rollout(prompts, completions, sequences, rewards, sampled, logprobs, reference_logprobs, values)
+
+    def _values(self, completions: list[Completion], sequences: list[Tokens]) -> Tensor:
+        policy = self.sampler.policy
+        if policy.critic is not None:
+            return policy.separate_values(sequences)
+        return torch.tensor([value for done in completions for value in done.values], device=policy.device)
 
     def _score(self, sequences: list[Tokens], reference: bool) -> tuple[Tensor, Tensor]:
         """Return log-probabilities and values. Below float32, rounding follows the batch, so use the first epoch's."""

@@ -13,6 +13,8 @@ from ppo_lightning.data.formatter import Formatter
 from ppo_lightning.errors import UserError
 from ppo_lightning.models.policy import Policy
 from ppo_lightning.rl.sampling import draw
+from ppo_lightning.seeding import derive_seed
+from ppo_lightning.words import count_words, ends_sentence
 
 
 @dataclass
@@ -20,6 +22,7 @@ class Completion:
     """What was sampled after `prompt`. Each list has an entry a token, the one that ended it included."""
 
     prompt: Sequence[int]
+    limit: int
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     entropies: list[float] = field(default_factory=list)
@@ -40,7 +43,7 @@ class Sampler:
 
     def sample(self, prompts: Sequence[Sequence[int]], seeds: Sequence[int]) -> list[Completion]:
         """Return a completion for each prompt. Each depends only on the policy, its prompt and its seed."""
-        completions = [Completion(prompt) for prompt in prompts]
+        completions = [Completion(prompt, self._limit(seed)) for prompt, seed in zip(prompts, seeds, strict=True)]
         by_length = sorted(range(len(prompts)), key=lambda row: len(prompts[row]))
         for start in range(0, len(prompts), self.max_rows):
             rows = by_length[start : start + self.max_rows]
@@ -50,7 +53,7 @@ class Sampler:
 
     def stream(self, prompt: Sequence[int], seed: int) -> Iterator[str]:
         """Yield the text of one completion in pieces, each as soon as no later token can change it."""
-        completion, sent = Completion(prompt), 0
+        completion, sent = Completion(prompt, self._limit(seed)), 0
         for _ in self._decode([completion], [seed]):
             text = completion.text if completion.finish else self._settled(self._text(completion))
             if len(text) > sent:
@@ -80,7 +83,7 @@ class Sampler:
 
     def _prefill(self, prompts: list[Sequence[int]]) -> tuple[Tensor, Tensor, Any]:
         """Feed the prompts in slices within the token budget. Return the last slice, the mask and the cache."""
-        rows = [torch.tensor(list(prompt), device=self.policy.device) for prompt in prompts]
+        rows = [torch.tensor(self.policy.body.prefixed(list(prompt)), device=self.policy.device) for prompt in prompts]
         ids = pad_sequence(rows, batch_first=True, padding_side="left")
         mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True, padding_side="left")
         width, cache = max(self.policy.body.max_tokens // len(rows), 1), None
@@ -88,6 +91,11 @@ class Sampler:
         for end in ends:
             _, cache = self.policy.body.step(ids[:, end - width : end], mask[:, :end], cache)
         return ids[:, len(ends) * width :], mask, cache
+
+    def _limit(self, seed: int) -> int:
+        highest = self.settings.max_new_tokens
+        lowest = self.settings.lowest_limit or highest
+        return lowest + derive_seed(seed, "limit") % (highest - lowest + 1)
 
     def _noise(self, seed: int) -> Tensor:
         return 1 - torch.rand(self.settings.max_new_tokens, 2, generator=torch.Generator().manual_seed(seed))
@@ -110,9 +118,9 @@ class Sampler:
         completion.values.append(value)
         if token in self.eos_ids:
             completion.finish = "eos"
-        elif self._ends_in_stop(completion):
+        elif self._ends_in_stop(completion) or self._ends_sentence(completion):
             completion.finish = "stop"
-        elif len(completion.tokens) == self.settings.max_new_tokens:
+        elif len(completion.tokens) == completion.limit:
             completion.finish = "length"
         if completion.finish:
             completion.text = self._text(completion)
@@ -123,6 +131,11 @@ class Sampler:
         earlier, latest = completion.tokens[: -self._stop_window], completion.tokens[-self._stop_window :]
         text = self.formatter.decode(latest, after=[*completion.prompt[-4:], *earlier[-4:]])
         return any(stop in text for stop in self.settings.stop)
+
+    def _ends_sentence(self, completion: Completion) -> bool:
+        if (words := self.settings.sentence_after_words) is None:
+            return False
+        return ends_sentence(text := self._text(completion)) and count_words(text) >= words
 
     def _text(self, completion: Completion) -> str:
         tokens = completion.tokens[:-1] if completion.finish == "eos" else completion.tokens

@@ -67,10 +67,8 @@ class Stage(LightningModule, Generic[Config]):
         self.fingerprint, self.is_built = frozen_fingerprint(self), True
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        optim = self.config.optim
-        return torch.optim.AdamW(
-            self.parameter_groups(), betas=optim.betas, weight_decay=optim.weight_decay, fused=True
-        )
+        betas, decay = self.config.optim.betas or self.config.default_betas, self.config.optim.weight_decay
+        return torch.optim.AdamW(self.parameter_groups(), betas=betas, weight_decay=decay, fused=True)
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         """Return the trainable weights with their full learning rates. Each group's gradient is clipped alone."""

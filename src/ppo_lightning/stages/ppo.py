@@ -6,17 +6,18 @@ from typing import Any, Self
 
 from torch import Tensor
 
-from ppo_lightning.config.stages import PPOConfig
+from ppo_lightning.config.stages import PPOConfig, SeparateCritic
 from ppo_lightning.data.buffer import Experience
 from ppo_lightning.data.datamodule import VALIDATION_BATCH
 from ppo_lightning.data.examples import Prompt
 from ppo_lightning.data.formatter import Formatter
+from ppo_lightning.models.critic import load_critic
 from ppo_lightning.models.export import export_policy
 from ppo_lightning.models.loading import Placement
 from ppo_lightning.models.policy import load_policy
-from ppo_lightning.pretrained import locate
+from ppo_lightning.pretrained import locate, locate_model
 from ppo_lightning.rewards.protocol import Reward
-from ppo_lightning.rewards.terms import RewardTerms, Term
+from ppo_lightning.rewards.terms import RewardTerms
 from ppo_lightning.rl.advantages import gae, token_rewards, whiten
 from ppo_lightning.rl.kl import KLController, k3
 from ppo_lightning.rl.losses import clipped_policy_loss, clipped_value_loss
@@ -39,7 +40,7 @@ class PPOModule(Stage[PPOConfig]):
 
     def __init__(self, config: PPOConfig, reward: Reward | None = None) -> None:
         super().__init__(config)
-        self._own_reward = [] if reward is None else [Term(getattr(reward, "__name__", type(reward).__name__), reward)]
+        self._own_reward = None if reward is None else RewardTerms.of(reward)
         self.kl_controller = KLController(config.ppo.kl.coef, config.ppo.kl.target, config.ppo.kl.horizon)
         self.reward_moments = RunningMoments()
 
@@ -89,6 +90,8 @@ class PPOModule(Stage[PPOConfig]):
             elif ppo.kl.stop is not None and moved > ppo.kl.stop:
                 self.zero_grad()
                 break
+            if self.step <= self.config.critic.warmup_steps:
+                self.policy.model.zero_grad()
             self.means.add({"optim/grad_norm": self.apply_gradients()})
             updates += 1
         return {"optim/updates": updates, "policy/first_log_ratio": first_log_ratio}
@@ -136,20 +139,30 @@ class PPOModule(Stage[PPOConfig]):
             return
         # The reward comes first: it is the likelier to be mistyped, and the quicker to load.
         placement = self.choose_placement()
-        reward = RewardTerms(self._own_reward) if self._own_reward else RewardTerms.build(self.config.reward, placement)
+        reward = self._own_reward or RewardTerms.build(self.config.reward, placement)
         super().configure_model()
         sampler = Sampler(self.policy, self.formatter, self.config.sampling, self.config.hardware.max_rows)
         self.collector = Collector(sampler, reward, self.config.minibatch_size)
 
     def build(self, placement: Placement, formatter: Formatter) -> None:
-        self.policy = load_policy(locate(self.config.model.name), placement, self.config.adapter, for_ppo=True)
+        config, source = self.config, locate_model(self.config.model)
+        self.policy = load_policy(source, placement, config.adapter, for_ppo=True)
+        if isinstance(config.critic, SeparateCritic):
+            start = locate(config.critic.name, "critic.name", source.trusted) if config.critic.name else source
+            longest = formatter.format.max_length and formatter.format.max_length + config.sampling.max_new_tokens
+            self.policy.critic, self.policy.value_head = load_critic(start, source, config.adapter, placement, longest)
         if self.config.hardware.activation_checkpointing:
             self.policy.checkpoint_activations()
 
     def parameter_groups(self) -> list[dict[str, Any]]:
-        assert self.policy.value_head is not None
-        policy_rate = self.config.learning_rate(self.policy.width)
-        return [self.group(self.policy.model, policy_rate), self.group(self.policy.value_head, self.config.critic.lr)]
+        config, head, backbone = self.config, self.policy.value_head, self.policy.critic
+        policy = self.group(self.policy.model, config.learning_rate(self.policy.width))
+        assert head is not None
+        if not isinstance(critic := config.critic, SeparateCritic):
+            return [policy, self.group(head, critic.lr)]
+        assert backbone is not None
+        rate = config.default_rate(backbone.adapter, backbone.width) if critic.lr is None else critic.lr
+        return [policy, self.group(head, critic.head_lr), self.group(backbone, rate)]
 
     def train(self, mode: bool = True) -> Self:
         """Stay in eval mode, since dropout would move the probability ratio without any update."""

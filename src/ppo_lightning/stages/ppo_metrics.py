@@ -28,7 +28,7 @@ def completion_metrics(rollout: Rollout) -> dict[str, Tensor]:
     """Return what training and validation both average, with one value a completion or a token."""
     return {
         "reward/mean": rollout.rewards.total,
-        **rollout.rewards.named_terms(),
+        **rollout.rewards.terms,
         "policy/kl": rollout.kl,
         "policy/entropy": torch.tensor([entropy for done in rollout.completions for entropy in done.entropies]),
         "completion/length": rollout.lengths,

@@ -12,7 +12,7 @@ from ppo_lightning.errors import UserError
 from ppo_lightning.files import replacing
 from ppo_lightning.models.card import write_card
 from ppo_lightning.models.loading import Placement
-from ppo_lightning.pretrained import locate
+from ppo_lightning.pretrained import locate_model
 from ppo_lightning.stages.base import Stage
 from ppo_lightning.stages.ppo import PPOModule
 from ppo_lightning.stages.reward import RewardModule
@@ -26,7 +26,7 @@ def rebuild(checkpoint: dict[str, Any], base: str | None = None) -> Stage[Any]:
     config = parse(STAGE_CONFIGS[checkpoint["config"]["stage"]], checkpoint["config"])
     config.model.name = base or config.model.name
     module = STAGES[config.stage](config)
-    formatter = Formatter(locate(config.model.name).tokenizer(), TextFormat(**checkpoint["text_format"]))
+    formatter = Formatter(locate_model(config.model).tokenizer(), TextFormat(**checkpoint["text_format"]))
     module.load(Placement.choose(config.model, config.hardware, torch.device("cpu"), "32-true"), formatter)
     if module.fingerprint != checkpoint["fingerprint"]:
         raise UserError(f"{config.model.name} has other weights than this run started from. Set base to those.")
@@ -35,9 +35,18 @@ def rebuild(checkpoint: dict[str, Any], base: str | None = None) -> Stage[Any]:
 
 def export_checkpoint(module: Stage[Any], checkpoint: dict[str, Any], folder: Path, merged: bool | None) -> None:
     """Put the checkpoint's weights into `module`, and write them as a Hugging Face folder with a model card."""
+    if module.config.model.quantization and (merged or module.config.stage == "reward"):
+        module = _unquantized(module)  # Merged into quantized weights, an adapter would be rounded away.
     module.load_state_dict(checkpoint["state_dict"])
     validation = checkpoint.get("callbacks", {}).get("Validation", {})
     metrics = validation["latest"] if validation.get("latest_step") == checkpoint["global_step"] else {}
     with replacing(folder) as draft:
         module.export(draft, merged)
         write_card(draft, checkpoint["config"], checkpoint["global_step"], metrics)
+
+
+def _unquantized(module: Stage[Any]) -> Stage[Any]:
+    config = module.config
+    whole, cpu = STAGES[config.stage](config), torch.device("cpu")
+    whole.load(Placement.choose(config.model, config.hardware, cpu, "32-true").quantized(None), module.formatter)
+    return whole

@@ -18,7 +18,7 @@ from ppo_lightning.models.blocks import checkpoint_activations
 from ppo_lightning.models.export import export_scorer
 from ppo_lightning.models.loading import Placement
 from ppo_lightning.models.scorer import new_scorer, padding_id
-from ppo_lightning.pretrained import locate
+from ppo_lightning.pretrained import locate_model
 from ppo_lightning.rl.losses import bradley_terry_loss
 from ppo_lightning.sequences import packed_groups
 from ppo_lightning.stages.supervised import SupervisedStage
@@ -36,7 +36,7 @@ class RewardModule(SupervisedStage[RewardConfig]):
 
     def build(self, placement: Placement, formatter: Formatter) -> None:
         config, pad = self.config, padding_id(formatter.tokenizer)
-        self.scorer = new_scorer(locate(config.model.name), config.adapter, config.reward_model.head, placement, pad)
+        self.scorer = new_scorer(locate_model(config.model), config.adapter, config.reward_model.head, placement, pad)
         if config.hardware.activation_checkpointing:
             checkpoint_activations(self.scorer.model)
         self.val_outputs = CatMetric(nan_strategy="disable")
@@ -78,7 +78,7 @@ class RewardModule(SupervisedStage[RewardConfig]):
         self.validation_metrics = self.report({"val/loss": self._losses(outputs, rows).mean(), **quality})
 
     def export(self, folder: Path, merged: bool | None = None) -> None:
-        if merged is False and locate(self.config.model.name).adapter:
+        if merged is False and locate_model(self.config.model).adapter:
             raise UserError(
                 "This reward model lies over an earlier adapter, so it is whole only merged. Set merged=true."
             )

@@ -13,7 +13,7 @@ from ppo_lightning.data.formatter import Formatter
 from ppo_lightning.models.export import export_policy
 from ppo_lightning.models.loading import Placement
 from ppo_lightning.models.policy import load_policy
-from ppo_lightning.pretrained import locate
+from ppo_lightning.pretrained import locate_model
 from ppo_lightning.rollout.sampler import Sampler
 from ppo_lightning.seeding import derive_seed
 from ppo_lightning.sequences import Tokens
@@ -28,7 +28,7 @@ class SFTModule(SupervisedStage[SFTConfig]):
 
     def build(self, placement: Placement, formatter: Formatter) -> None:
         config = self.config
-        self.policy = load_policy(locate(config.model.name), placement, config.adapter)
+        self.policy = load_policy(locate_model(config.model), placement, config.adapter)
         if config.hardware.activation_checkpointing:
             self.policy.checkpoint_activations()
         self.sampler = Sampler(self.policy, formatter, config.sampling, config.hardware.max_rows)

@@ -1,0 +1,3 @@
+kind: prompt
+tokens: null
+text: null

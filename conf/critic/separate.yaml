@@ -1,0 +1,5 @@
+kind: separate
+name: null
+lr: null
+head_lr: 0.03
+warmup_steps: 0

@@ -1,0 +1,2 @@
+# Chinese instructions with their answers.
+train: sample:reference_answers.json

@@ -1,0 +1,16 @@
+# @package _global_
+# Answer more like the references. For maths: reward=number reward.column=ans reward.partial=true.
+defaults:
+  - override /stage: ppo
+  - override /adapter: lora
+  - override /model: glm4
+  - override /data: reference_answers
+  - override /reward: reference
+
+hardware:
+  activation_checkpointing: true
+sampling:
+  max_new_tokens: 128
+ppo:
+  rollout_size: 16
+  scale_reward: true

@@ -1,0 +1,1 @@
+name: facebook/galactica-125m

@@ -1,0 +1,1 @@
+name: vicgalle/gpt2-open-instruct-v1

@@ -1,0 +1,17 @@
+kind: judge
+name: null
+endpoint:
+  url: null
+  key_variable: OPENAI_API_KEY
+  concurrency: 4
+  timeout: 120.0
+  retries: 5
+rubric:
+  template: null
+  low: 0.0
+  high: 5.0
+max_new_tokens: 32
+unparsed_score: null
+quantization: null
+trust_remote_code: false
+weight: 1.0

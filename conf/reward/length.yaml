@@ -1,0 +1,4 @@
+kind: length
+unit: words
+target: null
+weight: 1.0

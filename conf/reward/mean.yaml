@@ -1,0 +1,5 @@
+# Give each term a name, a kind and its keys: docs/rewards.md has an example.
+kind: mean
+terms: {}
+baseline: 0.0
+empty_score: null

@@ -1,0 +1,4 @@
+defaults:
+  - simhash
+
+column: output

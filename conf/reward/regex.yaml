@@ -1,0 +1,3 @@
+kind: regex
+pattern: null
+weight: 1.0

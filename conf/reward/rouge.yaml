@@ -1,0 +1,7 @@
+kind: rouge
+column: null
+variants:
+- rougeL
+measure: f1
+stem: false
+weight: 1.0

@@ -1,0 +1,3 @@
+kind: simhash
+column: null
+weight: 1.0

@@ -1,0 +1,11 @@
+kind: zero_shot
+name: facebook/bart-large-mnli
+label: null
+label_column: null
+output: probability
+reads: both
+labels: []
+hypothesis: This text is about {}.
+quantization: null
+trust_remote_code: false
+weight: 1.0

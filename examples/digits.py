@@ -1,0 +1,33 @@
+"""Print noisy runs of increasing even numbers as JSON Lines, each with its score under the digit rule."""
+
+import argparse
+import json
+import random
+
+from ppo_lightning.config.rewards import DigitsReward
+from ppo_lightning.rewards.rules import digit_score
+
+
+def sequence(chance: random.Random, noise: float) -> str:
+    """Return 6 to 16 numbers. Each after the first is, with the probability `noise`, odd or a step back."""
+    numbers = [last := chance.randrange(0, 301, 2)]
+    for _ in range(chance.randint(5, 15)):
+        last += chance.choice((2, 2, 4, 6))
+        numbers.append(last + chance.choice((-1, 1, 3, -10)) if chance.random() < noise else last)
+    return " ".join(map(str, numbers))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    parser.add_argument("--rows", type=int, default=3000, help="how many sequences")
+    parser.add_argument("--noise", type=float, default=0.15, help="the chance that a number slips")
+    parser.add_argument("--seed", type=int, default=0, help="decides every row")
+    options = parser.parse_args()
+    chance = random.Random(options.seed)
+    for _ in range(options.rows):
+        text = sequence(chance, options.noise)
+        print(json.dumps({"text": text, "reward": str(round(digit_score("", text, DigitsReward()), 3))}))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,50 @@
+"""`ppo-dialogues`"""
+
+from dataclasses import replace
+from itertools import islice
+
+from ppo_lightning.commands.app import BEYOND_ROWS, Values, parse_tool, run_command
+from ppo_lightning.commands.outputs import journal_for, new_data_file
+from ppo_lightning.config.commands import DialoguesConfig
+from ppo_lightning.config.groups import EndpointSettings, ModelSettings
+from ppo_lightning.data.conversations import as_messages
+from ppo_lightning.data.layouts import Layout
+from ppo_lightning.data.readers import read_rows
+from ppo_lightning.errors import UserError
+from ppo_lightning.files import write_rows
+from ppo_lightning.terminal import printable, stdout
+
+
+def main() -> None:
+    run_command("dialogues", _dialogues)
+
+
+def _dialogues(values: Values, given: list[str]) -> None:
+    config = parse_tool(DialoguesConfig, values, given, unused=BEYOND_ROWS)
+    if config.person.name is None and config.person.endpoint != EndpointSettings():
+        raise UserError("person.endpoint needs the name of a model there. Set person.name.")
+    output, openings = new_data_file(config.output, None, "dialogues"), _openings(config)
+
+    from ppo_lightning.commands.devices import inference_placement
+    from ppo_lightning.speakers.dialogue import Dialogues
+    from ppo_lightning.speakers.local import open_speaker
+
+    how = config.sampling, inference_placement(config.model, config.hardware), config.hardware.max_rows
+    person = assistant = open_speaker(config.model, config.endpoint, *how)
+    if name := config.person.name:
+        model = ModelSettings(name=name) if config.person.endpoint.url else replace(config.model, name=name)
+        person = open_speaker(model, config.person.endpoint, *how, group="person")
+    with journal_for(output) as journal:
+        write_rows(output, rows := Dialogues(config, person, assistant, journal).hold(openings))
+    stdout.print(printable(f"Wrote {len(rows):,} turns of {config.dialogues:,} dialogues to {output}"))
+
+
+def _openings(config: DialoguesConfig) -> list[str]:
+    if not config.data.train:
+        return []
+    layout = Layout(config.data)
+    rows = islice(read_rows(config.data.train, "data.train", layout.known, config.data.subset), config.dialogues)
+    turns = (as_messages(layout.prompt(row).prompt) for row in rows)
+    if not (openings := [turn["content"] for own in turns for turn in own[-1:] if turn["content"].strip()]):
+        raise UserError(f"data.train={config.data.train} has no prompt. Give a file of openings, or none.")
+    return openings

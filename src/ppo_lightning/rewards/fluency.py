@@ -1,0 +1,41 @@
+"""`reward=fluency`"""
+
+from collections.abc import Sequence
+
+import torch
+
+from ppo_lightning.config.rewards import FluencyReward
+from ppo_lightning.data.layouts import Record
+from ppo_lightning.errors import UserError
+from ppo_lightning.models.loading import Placement
+from ppo_lightning.models.policy import load_policy
+from ppo_lightning.pretrained import locate_model
+from ppo_lightning.rewards.part import Part
+from ppo_lightning.sequences import Tokens
+
+
+class Fluency(Part[FluencyReward]):
+    """Each token is measured against its probability straight after BOS, so that a rare word costs nothing."""
+
+    @torch.no_grad()
+    def __init__(self, settings: FluencyReward, placement: Placement) -> None:
+        super().__init__(settings, placement)
+        source = locate_model(settings, "reward")
+        self.lm, self.tokenizer = load_policy(source, placement.quantized(settings.quantization)), source.tokenizer()
+        starts = [id_ for id_ in (self.tokenizer.bos_token_id, self.tokenizer.eos_token_id) if id_ is not None]
+        if not starts:
+            raise UserError(f"reward.name={settings.name} has no BOS or EOS token to start from. Use another model.")
+        self.start = starts[:1]
+        self.alone = self.lm.head.logits(self.lm.body.states([Tokens.join(self.start, [0])]))[0].log_softmax(0)
+
+    @torch.no_grad()
+    def __call__(self, records: Sequence[Record]) -> list[float]:
+        texts = [record.completion for record in records]
+        rows = [ids[: self.lm.context] for ids in self.tokenizer(texts, add_special_tokens=False).input_ids]
+        # An empty completion is scored as one token, and then given 0.
+        sequences = [Tokens.join(self.start, ids or self.start) for ids in rows]
+        in_order = self.lm(sequences).logprobs.split([sequence.targets for sequence in sequences])
+        return [
+            torch.sigmoid((logprobs - self.alone[ids]).mean() - self.settings.offset).item() if ids else 0.0
+            for ids, logprobs in zip(rows, in_order, strict=True)
+        ]

@@ -1,0 +1,41 @@
+"""`reward=judge`"""
+
+import logging
+from collections.abc import Sequence
+
+from ppo_lightning.config.groups import ModelSettings, SamplingSettings
+from ppo_lightning.config.rewards import JudgeReward
+from ppo_lightning.data.layouts import Record
+from ppo_lightning.models.loading import Placement
+from ppo_lightning.rewards.part import Part
+from ppo_lightning.speakers.grading import Grader
+from ppo_lightning.speakers.local import open_speaker
+
+log = logging.getLogger(__name__)
+
+ROWS_AT_ONCE = 16
+
+
+class Judge(Part[JudgeReward]):
+    def __init__(self, settings: JudgeReward, placement: Placement) -> None:
+        super().__init__(settings, placement)
+        model = ModelSettings(
+            name=settings.name, quantization=settings.quantization, trust_remote_code=settings.trust_remote_code
+        )
+        sampling = SamplingSettings(max_new_tokens=settings.max_new_tokens, temperature=0)
+        speaker = open_speaker(model, settings.endpoint, sampling, placement, ROWS_AT_ONCE, "reward")
+        self.grader = Grader(speaker, settings.rubric)
+
+    def __call__(self, records: Sequence[Record]) -> list[float | None]:
+        grades, stand_in = self.grader.grade(records), self.settings.unparsed_score
+        if unparsed := [(record, grade) for record, grade in zip(records, grades, strict=True) if grade.score is None]:
+            record, grade = unparsed[0]
+            if stand_in is None:
+                raise record.row.error(
+                    f"the judge's reply {grade.reply!r} holds no clear score. "
+                    "Use a stronger judge or a plainer rubric.template, or set reward.unparsed_score."
+                )
+            log.warning(
+                "%d of the judge's %d replies held no clear score, and got %g.", len(unparsed), len(grades), stand_in
+            )
+        return [stand_in if grade.score is None else grade.score for grade in grades]

@@ -1,0 +1,50 @@
+"""Rewards that are a simple rule about the completion's text."""
+
+import re
+
+from ppo_lightning.config.rewards import DigitsReward, ExactReward, LengthReward, RegexReward
+from ppo_lightning.data.conversations import as_messages
+from ppo_lightning.data.layouts import Record
+from ppo_lightning.rewards.part import Part, column_text
+from ppo_lightning.words import count_words
+
+INTEGER = re.compile(r"[-+]?[0-9]{1,4000}")
+"""Python refuses to read much longer ones."""
+
+
+class Length(Part[LengthReward]):
+    def score(self, record: Record) -> float:
+        length = count_words(record.completion) if self.settings.unit == "words" else len(record.completion)
+        return length if self.settings.target is None else -abs(length / self.settings.target - 1)
+
+
+class Regex(Part[RegexReward]):
+    def score(self, record: Record) -> float:
+        return re.search(self.settings.pattern, record.completion) is not None
+
+
+class Exact(Part[ExactReward]):
+    def score(self, record: Record) -> float:
+        texts = record.completion, column_text(record, self.settings.column)
+        given, wanted = ((text.casefold() if self.settings.ignore_case else text).split() for text in texts)
+        return given == wanted
+
+
+class Digits(Part[DigitsReward]):
+    def score(self, record: Record) -> float:
+        return digit_score(as_messages(record.prompt)[-1]["content"], record.completion, self.settings)
+
+
+def digit_score(prompt: str, completion: str, rule: DigitsReward) -> float:
+    rise = 1 if rule.direction == "increasing" else -1
+    previous, kept = next(reversed(_integers(prompt)), None), 0
+    for number in _integers(completion):
+        has_sign = {"any": True, "positive": number > 0, "negative": number < 0}[rule.sign]
+        if not has_sign or number % rule.multiple_of or (previous is not None and rise * (number - previous) <= 0):
+            break
+        previous, kept = number, kept + 1
+    return kept / max(len(completion.split()), rule.min_length)
+
+
+def _integers(text: str) -> list[int]:
+    return [int(word) for word in text.split() if INTEGER.fullmatch(word)]

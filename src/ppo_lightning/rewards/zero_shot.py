@@ -1,0 +1,55 @@
+"""`reward=zero_shot`: labels that no classifier was trained on, judged by an NLI model."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ppo_lightning.config.rewards import ZeroShotReward
+from ppo_lightning.data.conversations import plain_text
+from ppo_lightning.data.layouts import Record
+from ppo_lightning.errors import UserError
+from ppo_lightning.models.loading import Placement
+from ppo_lightning.models.scorer import load_scorer
+from ppo_lightning.pretrained import locate_model
+from ppo_lightning.rewards.classifier import Classes
+from ppo_lightning.rewards.part import Part, column_text
+
+
+class ZeroShot(Part[ZeroShotReward]):
+    def __init__(self, settings: ZeroShotReward, placement: Placement) -> None:
+        super().__init__(settings, placement)
+        source = locate_model(settings, "reward")
+        self.scorer = load_scorer(source, None, placement.quantized(settings.quantization))
+        self.tokenizer, self.context = source.tokenizer(), source.context()
+        self.tokenizer.truncation_side = "left"
+        self.classes = Classes(settings.labels, settings) if settings.labels else None
+        found = {name.lower(): index for index, name in self.scorer.model.config.id2label.items()}
+        against = found.get("contradiction", found.get("not_entailment"))
+        if "entailment" not in found or against is None:
+            raise UserError(
+                f"reward.name={settings.name} has no classes entailment and contradiction. Give an NLI model."
+            )
+        self.outputs = [found["entailment"], against]
+
+    @torch.no_grad()
+    def __call__(self, records: Sequence[Record]) -> list[float]:
+        settings = self.settings
+        if self.classes:
+            logits = self._logits([(record, label) for record in records for label in settings.labels])
+            logits, wanted = logits[:, 0].view(len(records), -1), [self.classes.wanted(record) for record in records]
+        else:
+            labels = [settings.label or column_text(record, str(settings.label_column)) for record in records]
+            logits, wanted = self._logits(list(zip(records, labels, strict=True))), [0] * len(records)
+        return (logits.softmax(1) if settings.output == "probability" else logits)[range(len(records)), wanted].tolist()
+
+    def _logits(self, questions: list[tuple[Record, str]]) -> Tensor:
+        """Return those of entailment and of its opposite, [questions, 2]."""
+        reads_prompt = self.settings.reads == "both"
+        premises = [
+            plain_text(record.prompt, record.completion) if reads_prompt else record.completion
+            for record, _ in questions
+        ]
+        hypotheses = [self.settings.hypothesis.replace("{}", label) for _, label in questions]
+        pairs = self.tokenizer(premises, hypotheses, truncation="only_first", max_length=self.context)
+        return self.scorer(pairs.input_ids, pairs.get("token_type_ids"))[:, self.outputs]

@@ -1,0 +1,64 @@
+"""A model that plays a person, talking to one that plays the assistant."""
+
+import logging
+from dataclasses import dataclass, field
+from typing import Any
+
+from ppo_lightning.config.commands import DialoguesConfig
+from ppo_lightning.data.conversations import Message, message
+from ppo_lightning.seeding import derive_seed
+from ppo_lightning.speakers.speaker import Journal, Request, Speaker
+
+log = logging.getLogger(__name__)
+
+GREETING = "Hello! What would you like to talk about?"
+"""What the person answers first, since chat templates want the other side to begin."""
+
+
+@dataclass
+class Dialogues:
+    config: DialoguesConfig
+    person: Speaker
+    assistant: Speaker
+    journal: Journal
+    texts: list[list[str]] = field(default_factory=list)
+    """Of each dialogue: the person's message, the assistant's, the person's and so on."""
+
+    def hold(self, openings: list[str]) -> list[dict[str, Any]]:
+        """Return a row for each of the assistant's turns. An empty reply ends its dialogue."""
+        self.texts = [[openings[n % len(openings)]] if openings else [] for n in range(self.config.dialogues)]
+        for place in range(bool(openings), 2 * self.config.turns):
+            going = {number: texts for number, texts in enumerate(self.texts) if len(texts) == place}
+            speaker, view = (self.assistant, self._assistants_view) if place % 2 else (self.person, self._persons_view)
+            requests = [
+                Request(view(texts), derive_seed(self.config.seed, "dialogue", number, place), f"dialogue {number + 1}")
+                for number, texts in going.items()
+            ]
+            for texts, reply in zip(going.values(), speaker.replies(requests, self.journal), strict=True):
+                texts += [reply] if reply else []
+        if short := sum(len(texts) < 2 * self.config.turns for texts in self.texts):
+            log.warning("%d of %d dialogues ended early, at an empty reply.", short, len(self.texts))
+        return [self._row(number, turn) for number, texts in enumerate(self.texts) for turn in range(len(texts) // 2)]
+
+    def _assistants_view(self, texts: list[str]) -> list[Message]:
+        return self._view(self.config.system, texts)
+
+    def _persons_view(self, texts: list[str]) -> list[Message]:
+        return self._view(self.config.person.instruction, [GREETING, *texts])
+
+    def _view(self, system: str | None, texts: list[str]) -> list[Message]:
+        """Return the remembered end of `texts`, whose last is the other side's, with the speaker as assistant."""
+        remembered = enumerate(texts[-2 * self.config.memory - 1 :])
+        turns = [message(("user", "assistant")[index % 2], text) for index, text in remembered]
+        return [message("system", system), *turns] if system else turns
+
+    def _row(self, number: int, turn: int) -> dict[str, Any]:
+        texts, remembered = self.texts[number], range(max(turn - self.config.memory, 0), turn)
+        return {
+            "user_input": texts[2 * turn],
+            "completion": texts[2 * turn + 1],
+            "score": None,
+            "history": [texts[2 * earlier : 2 * earlier + 2] for earlier in remembered],
+            "dialogue": number + 1,
+            "written_by": self.assistant.name,
+        }

@@ -1,0 +1,74 @@
+"""A model behind an OpenAI-compatible server."""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from threading import Event
+
+from ppo_lightning.config.groups import EndpointSettings, SamplingSettings
+from ppo_lightning.errors import UserError, first_line, require_extra
+from ppo_lightning.speakers.speaker import Request, Speaker
+
+
+class Endpoint(Speaker):
+    def __init__(self, name: str, settings: EndpointSettings, sampling: SamplingSettings) -> None:
+        require_extra("openai", "endpoints", "endpoint.url")
+        from openai import OpenAI
+
+        if sampling.lowest_limit or sampling.sentence_after_words or not sampling.stop_at_eos:
+            raise UserError("Of sampling, an endpoint takes max_new_tokens, temperature and stop. Remove the others.")
+        super().__init__(name, sampling)
+        self.settings = settings
+        self._key = os.environ.get(settings.key_variable) or "unset"  # A server of one's own needs none.
+        self.client = OpenAI(
+            base_url=settings.url, api_key=self._key, timeout=settings.timeout, max_retries=settings.retries
+        )
+
+    def ask(self, requests: dict[int, Request], keep: Callable[[int, str], None]) -> None:
+        """After a failure or Ctrl-C no new request starts, and those under way are waited for and kept."""
+        stopped = Event()
+
+        def work(key: int) -> None:
+            try:
+                if not stopped.is_set():
+                    keep(key, self._reply(requests[key]))
+            except Exception:
+                stopped.set()
+                raise
+
+        with ThreadPoolExecutor(self.settings.concurrency) as pool:
+            try:
+                list(pool.map(work, requests))
+            finally:
+                stopped.set()
+
+    def _reply(self, request: Request) -> str:
+        from openai import OpenAIError, omit
+
+        try:
+            response = self.client.chat.completions.create(
+                model=self.name,
+                messages=request.messages,  # type: ignore[arg-type]
+                max_tokens=self.sampling.max_new_tokens,
+                temperature=self.sampling.temperature,
+                stop=self.sampling.stop or omit,
+                seed=request.seed % 2**31,
+            )
+        except (OpenAIError, ValueError) as error:
+            reason = first_line(error).replace(self._key, "<key>")
+            raise UserError(f"{request.where}: {self.settings.url} failed ({reason}). {self._cure(error)}") from None
+        if not hasattr(response, "choices"):
+            raise UserError(f"{self.settings.url} does not answer like an OpenAI server. Check endpoint.url.")
+        return (response.choices[0].message.content or "") if response.choices else ""
+
+    def _cure(self, error: Exception) -> str:
+        from openai import APITimeoutError
+
+        if isinstance(error, APITimeoutError):
+            return "Raise endpoint.timeout, and run the command again."
+        match getattr(error, "status_code", None):
+            case 401 | 403:
+                return f"Put a valid key in the environment variable {self.settings.key_variable}."
+            case 429:
+                return "Lower endpoint.concurrency or raise endpoint.retries, and run the command again."
+        return f"Check the server, endpoint.url and the name {self.name}, and run the command again."

@@ -1,0 +1,54 @@
+"""Asking a judge for a score, and reading its reply."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ppo_lightning.config.groups import Rubric
+from ppo_lightning.data.conversations import message, plain_text
+from ppo_lightning.data.layouts import Record
+from ppo_lightning.data.templates import PromptTemplate
+from ppo_lightning.speakers.speaker import Journal, Request, Speaker
+
+QUESTION = """<request>
+{{ prompt }}
+</request>
+
+<reply>
+{{ completion }}
+</reply>
+
+How good is the reply, from {{ low }} (useless) to {{ high }} (excellent)? Answer with one number and nothing else."""
+
+_NUMBER = r"(?<![\w.])-?[0-9]+(?:\.[0-9]+)?"
+_NO_SECOND_NUMBER = r"(?![0-9]|\s*(?:[-/,.]|to|or|out of)\s*[0-9])"
+_NAMED = re.compile(rf"""(?i)\b(?:score|rating)["'*]*\s*(?:[:=]|is|of)[\s"'*]*({_NUMBER}){_NO_SECOND_NUMBER}""")
+
+
+class Grade(NamedTuple):
+    score: float | None
+    reply: str
+
+
+class Grader:
+    def __init__(self, judge: Speaker, rubric: Rubric) -> None:
+        self.judge, self.rubric = judge, rubric
+        self.template = PromptTemplate.from_setting(rubric.template or QUESTION, "rubric.template")
+
+    def grade(self, records: Sequence[Record], journal: Journal | None = None, seed: int = 0) -> list[Grade]:
+        requests = [Request([message("user", self._question(record))], seed, record.row.where) for record in records]
+        return [Grade(read_score(reply, self.rubric), reply) for reply in self.judge.replies(requests, journal)]
+
+    def _question(self, record: Record) -> str:
+        scale = {"low": f"{self.rubric.low:g}", "high": f"{self.rubric.high:g}"}
+        fields = record.row.fields | scale | {"prompt": plain_text(record.prompt), "completion": record.completion}
+        return self.template.render(record.row._replace(fields=fields))
+
+
+def read_score(reply: str, rubric: Rubric) -> float | None:
+    """Return the number that the reply calls its score, or else its only number. Anything unclear is None."""
+    low, high = (re.escape(f"{end:g}") + r"(?:\.0)?" for end in (rubric.low, rubric.high))
+    reply = re.sub(rf"(?:/|out of)\s*{high}(?!\.?[0-9])|\b{low} to {high}\b", " ", reply)
+    named = _NAMED.findall(reply)
+    numbers = {float(number) for number in named or re.findall(_NUMBER, reply)}
+    return numbers.pop() if len(numbers) == 1 and rubric.low <= min(numbers) <= rubric.high else None
