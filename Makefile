@@ -23,7 +23,7 @@ demo: setup  ## Teach distilgpt2 to continue film reviews positively.
 	$(BIN)/python train.py
 
 pipeline: setup  ## SFT, a reward model, PPO and an evaluation by the true reward. SEED=1 changes the seed.
-	PATH="$(CURDIR)/$(BIN):$$PATH" examples/pipeline/run.sh $(SEED)
+	PATH="$(CURDIR)/$(BIN):$$PATH" examples/pipeline.sh $(SEED)
 
 lint: setup
 	$(BIN)/ruff check .
@@ -31,7 +31,7 @@ lint: setup
 	$(BIN)/mypy
 
 test: setup  ## No downloads.
-	$(BIN)/pytest -q
+	HF_HUB_OFFLINE=1 $(BIN)/pytest -q
 
 test-slow: setup  ## Real models from the Hub.
 	$(BIN)/pytest -q -m slow

@@ -6,6 +6,7 @@ defaults:
   - adapter: null
   - model: distilgpt2
   - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
 
 hydra:
   help:

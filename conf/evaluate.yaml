@@ -6,6 +6,7 @@ defaults:
   - data: null
   - reward: sentiment
   - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
 
 hydra:
   help:

@@ -7,6 +7,7 @@ defaults:
   - data: null
   - model: smollm2
   - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
 
 hydra:
   help:

@@ -12,6 +12,7 @@ defaults:
   - stage: ppo
   - experiment: null
   - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
 
 format: text
 limit: null

@@ -13,6 +13,7 @@ defaults:
   - stage: ppo
   - experiment: null
   - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
 
 hydra:
   run:

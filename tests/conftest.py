@@ -3,7 +3,6 @@ import importlib
 import sys
 from typing import NamedTuple
 
-import absl.logging
 import huggingface_hub
 import pytest
 import torch
@@ -11,9 +10,6 @@ from hypothesis import settings
 
 from tests import tiny
 from tests.helpers import RAGGED, REWARDS, write_jsonl
-
-# rouge-score brings absl, whose handler would close pytest's own stream when Hydra sets logging up.
-absl.logging.get_absl_handler().python_handler.stream = sys.__stderr__
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")

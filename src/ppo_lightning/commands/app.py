@@ -77,7 +77,6 @@ def run_command(name: str, command: Callable[[Values, list[str]], None]) -> None
     @hydra.main(config_path=str(CONF), config_name=name, version_base="1.3")
     def task(composed: DictConfig) -> None:
         with _plain_errors(name):  # Inside as well, or Hydra adds a line of its own.
-            logging.getLogger().setLevel(logging.WARNING)  # Hydra has just set it to show every library's notes.
             overrides = OverridesParser.create().parse_overrides(list(HydraConfig.get().overrides.task))
             values: Any = OmegaConf.to_container(composed, resolve=True)
             command(values, [override.key_or_group for override in overrides])
@@ -170,6 +169,7 @@ def _quieten_libraries() -> None:
         "lightning.pytorch.utilities.rank_zero",
         "lightning.fabric.utilities.rank_zero",
         "lightning.pytorch.accelerators.cuda",
+        "bitsandbytes",
     ):
         logging.getLogger(name).setLevel(logging.ERROR)
     ours = logging.getLogger("ppo_lightning")

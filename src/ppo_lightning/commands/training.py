@@ -26,7 +26,7 @@ from ppo_lightning.terminal import printable, stdout
 
 log = logging.getLogger(__name__)
 
-DEFAULT_PPO_STEPS = 120
+DEFAULT_PPO_STEPS = 160
 DEFAULT_EPOCHS = {"sft": 3, "reward": 1}
 
 

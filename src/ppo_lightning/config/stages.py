@@ -141,7 +141,7 @@ class RewardConfig(SupervisedConfig):
 
 @settings
 class KLSettings:
-    coef: NonNegative = 0.027
+    coef: NonNegative = 0.03
     """The penalty on each nat of KL from the reference. With a target, this is its first value."""
     target: Positive | None = None
     """Nats a completion towards which the coefficient steers. `null` keeps the coefficient fixed."""
@@ -222,7 +222,7 @@ class PPOConfig(StageConfig):
     sampling: SamplingSettings = field(default_factory=SamplingSettings)
     ppo: PPOSettings = field(default_factory=PPOSettings)
 
-    default_rates: ClassVar[dict[str, float]] = {"none": 3e-5, "lora": 2e-4, "prompt": 1e-2}
+    default_rates: ClassVar[dict[str, float]] = {"none": 3e-5, "lora": 3e-4, "prompt": 1e-2}
     default_betas: ClassVar[tuple[float, float]] = (0.7, 0.99)
     most_held_out: ClassVar[int] = 64
 

@@ -1,0 +1,105 @@
+"""Write docs/config.md from the schema. `make docs` runs this, and a test checks that the page is current."""
+
+import ast
+import inspect
+import json
+from dataclasses import MISSING, asdict, fields, is_dataclass
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin
+
+from ppo_lightning.config import commands, groups, rewards, run, stages
+
+PAGE = Path(__file__).with_name("config.md")
+INTRODUCTION = """# Settings
+
+<!-- `make docs` writes this page from src/ppo_lightning/config. -->
+
+Every command takes Hydra overrides: `group=option` picks a file under `conf/`, and `key.subkey=value` changes one
+setting. `--help` lists the options, and `--cfg job` prints the settings without running. Quote a value that holds
+commas, spaces or braces twice: `"data.template='Q: {{ question }}'"`.
+
+The defaults below are the schema's. A stage, a model's preset or an experiment may set others: `stage=ppo` brings
+`adapter=lora` and `sampling.max_new_tokens=16`, and the `llama` presets bring bf16 weights and a learning rate.
+"""
+COMMANDS = {
+    "ppo-preview": commands.PreviewSettings,
+    "ppo-evaluate": commands.EvaluateConfig,
+    "ppo-generate": commands.GenerateConfig,
+    "ppo-chat": commands.ChatConfig,
+    "ppo-export": commands.ExportConfig,
+    "ppo-label": commands.LabelConfig,
+    "ppo-dialogues": commands.DialoguesConfig,
+}
+SHARED = {
+    "model": groups.ModelSettings,
+    "data": groups.DataSettings,
+    "sampling": groups.SamplingSettings,
+    "optim": groups.OptimSettings,
+    "hardware": groups.HardwareSettings,
+    "endpoint": groups.EndpointSettings,
+    "rubric": groups.Rubric,
+}
+BY_KIND = {
+    "adapter": [groups.NoAdapter, groups.LoraSettings, groups.PromptSettings],
+    "critic": [stages.SharedCritic, stages.SeparateCritic],
+    "reward": [*get_args(rewards.TermSettings), rewards.CombinedReward],
+}
+
+
+def rows(schema: Any, prefix: str = "", skip: tuple[str, ...] = ()) -> list[str]:
+    lines = []
+    for field in fields(schema):
+        name, about = field.name, meaning(schema, field.name)
+        default = field.default if field.default_factory is MISSING else field.default_factory()
+        if name in skip or (not prefix and name in BY_KIND):
+            continue
+        if is_dataclass(default) and type(default) in SHARED.values():
+            changed = {key: x for key, x in asdict(default).items() if x != asdict(type(default)())[key]}
+            own = ", ".join(f"`{key}={json.dumps(value)}`" for key, value in changed.items())
+            lines.append(f"| `{prefix}{name}.*` | {own} | See [{name}](#{name}). |")
+        elif is_dataclass(default):
+            lines += rows(type(default), f"{prefix}{name}.")
+        else:
+            choices = get_args(field.type) if get_origin(field.type) is Literal else ()
+            about += f" One of {', '.join(f'`{shown(choice)}`' for choice in choices)}." if len(choices) > 1 else ""
+            lines.append(
+                f"| `{prefix}{name}` | {'needed' if default is MISSING else f'`{shown(default)}`'} | {about} |"
+            )
+    return lines
+
+
+def meaning(schema: Any, name: str) -> str:
+    owner = next(base for base in schema.__mro__ if name in vars(base).get("__annotations__", ()))
+    body = ast.parse(inspect.getsource(owner)).body[0].body
+    for line, after in pairwise(body):
+        if isinstance(line, ast.AnnAssign) and line.target.id == name and isinstance(after, ast.Expr):
+            return after.value.value
+    return ""
+
+
+def shown(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def section(title: str, lines: list[str], about: str = "") -> str:
+    table = ["| Key | Default | Meaning |", "|---|---|---|", *lines] if lines else []
+    return "\n\n".join(filter(None, [title, about, "\n".join(table)])) + "\n"
+
+
+def page() -> str:
+    common = tuple(field.name for field in fields(stages.StageConfig))
+    parts = [INTRODUCTION, section("## ppo-train", rows(run.RunSettings) + rows(stages.StageConfig, skip=("stage",)))]
+    parts += [section(f"### stage={name}", rows(schema, skip=common)) for name, schema in stages.STAGE_CONFIGS.items()]
+    parts += [section(f"## {name}", rows(schema, f"{name}.")) for name, schema in SHARED.items()]
+    for group, schemas in BY_KIND.items():
+        parts.append(f"## {group}\n")
+        for schema in schemas:
+            kind = schema.__pydantic_fields__["kind"]
+            title = "### " + ", ".join(f"{group}={name}" for name in get_args(kind.annotation))
+            parts.append(section(title, rows(schema, f"{group}.", skip=("kind",)), meaning(schema, "kind")))
+    return "\n".join(parts + [section(f"## {name}", rows(schema)) for name, schema in COMMANDS.items()])
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")
