@@ -37,13 +37,13 @@ def packed_groups(lengths: Sequence[int], budget: int) -> list[list[int]]:
     return groups
 
 
-def padded_groups(lengths: Sequence[int], budget: int) -> list[list[int]]:
-    """Return indices in groups that, padded to their longest, fit `budget` and are at most a tenth padding."""
+def padded_groups(lengths: Sequence[int], budget: int, slack: int = 0) -> list[list[int]]:
+    """Return indices in groups that, padded to their longest, fit `budget`. Padding is at most a tenth, and `slack`."""
     groups: list[list[int]] = []
     width = real = 0
     for index in _longest_first(lengths):
         slots = width * (len(groups[-1]) + 1) if groups else 0
-        if not groups or slots > budget or real + lengths[index] < 0.9 * slots:
+        if not groups or slots > budget or real + lengths[index] + slack < 0.9 * slots:
             groups.append([])
             width, real = lengths[index], 0
         groups[-1].append(index)

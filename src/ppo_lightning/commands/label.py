@@ -46,6 +46,10 @@ def _label(values: Values, given: list[str]) -> None:
 
 
 def _record(row: Row, layout: Layout) -> Record:
+    if layout.is_pair(row):
+        raise row.error(
+            "this is a pair, which has no score to fill in. To score one side, set data.columns.completion."
+        )
     record = layout.judgement(row) if layout.has_score(row) else layout.exchange(row)
     if record.score is None and "." in (column := layout.score_column(row) or "") and column not in row.fields:
         raise row.error(f"a score cannot be written into the nested {column}. Set data.columns.score to a plain name.")

@@ -55,7 +55,7 @@ class Layout:
             return record
         if self._has(row, "conversation"):
             return self._last_turn(row, "", self._get(row, "conversation"), keep_question=True)
-        if self._is_pair(row):
+        if self.is_pair(row):
             return self._pair(row)[0]
         if self._has(row, "text"):
             return Record(row, self._text(row, "text"))
@@ -72,7 +72,7 @@ class Layout:
             return self._complete(record or Record(row, ""), "completion")
         if self._has(row, "conversation"):
             return self._last_turn(row, "", self._get(row, "conversation"))
-        if self._is_pair(row):
+        if self.is_pair(row):
             return self._pair(row)[0]
         if self._has(row, "text"):
             return self._complete(record or Record(row, ""), "text")
@@ -82,7 +82,7 @@ class Layout:
 
     def judgement(self, row: Row) -> Record:
         """Return a pair, or else an exchange with its score."""
-        if self._is_pair(row):
+        if self.is_pair(row):
             chosen, rejected = self._pair(row)
             return chosen._replace(rejected=rejected)
         score = self._score(row)
@@ -94,9 +94,9 @@ class Layout:
     def score_column(self, row: Row) -> str | None:
         return self._columns(row).get("score")
 
-    def _is_pair(self, row: Row) -> bool:
-        named_score = "score" in self.columns and "chosen" not in self.columns
-        return not named_score and (self._has(row, "chosen") or self._has(row, "rejected"))
+    def is_pair(self, row: Row) -> bool:
+        is_single = bool({"score", "completion"} & self.columns.keys()) and "chosen" not in self.columns
+        return not is_single and (self._has(row, "chosen") or self._has(row, "rejected"))
 
     def _pair(self, row: Row) -> tuple[Record, Record]:
         """Return the chosen and the rejected side."""

@@ -24,6 +24,8 @@ from ppo_lightning.sequences import padded_groups
 CARD_FILE = "reward_model.json"
 HEAD_FILE = "head.safetensors"
 CARD_VERSION = 1
+PASS_COST = 64
+"""About as many padded tokens as cost the same as one more forward pass."""
 
 Rows = Sequence[Sequence[int]]
 
@@ -64,7 +66,7 @@ class Scorer(nn.Module):
         self.register_buffer("std", torch.ones(()))
 
     def micro_batches(self, lengths: Sequence[int]) -> list[list[int]]:
-        return padded_groups(lengths, self.max_tokens)
+        return padded_groups(lengths, self.max_tokens, PASS_COST)
 
     def forward(self, rows: Rows, segments: Rows | None = None) -> Tensor:
         """Return float32 outputs, [rows, labels], from passes of like lengths. `segments` are a pair's token types."""

@@ -43,7 +43,7 @@ class Stage(LightningModule, Generic[Config]):
         """Load the models that a checkpoint restores. It needs no Trainer."""
         raise NotImplementedError
 
-    def export(self, folder: Path, merged: bool | None = None) -> None:
+    def export(self, folder: str | Path, merged: bool | None = None) -> None:
         """Write the model for plain transformers or peft. Merging an adapter ends this module's training."""
         raise NotImplementedError
 

@@ -168,8 +168,8 @@ class PPOModule(Stage[PPOConfig]):
         """Stay in eval mode, since dropout would move the probability ratio without any update."""
         return super().train(False)
 
-    def export(self, folder: Path, merged: bool | None = None) -> None:
-        export_policy(self.policy, self.formatter, folder, merged)
+    def export(self, folder: str | Path, merged: bool | None = None) -> None:
+        export_policy(self.policy, self.formatter, Path(folder), merged)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)

@@ -77,12 +77,12 @@ class RewardModule(SupervisedStage[RewardConfig]):
             quality = _regression(outputs[:, 0], lengths[:, 0], outputs.new_tensor([row.score for row in rows]))
         self.validation_metrics = self.report({"val/loss": self._losses(outputs, rows).mean(), **quality})
 
-    def export(self, folder: Path, merged: bool | None = None) -> None:
+    def export(self, folder: str | Path, merged: bool | None = None) -> None:
         if merged is False and locate_model(self.config.model).adapter:
             raise UserError(
                 "This reward model lies over an earlier adapter, so it is whole only merged. Set merged=true."
             )
-        export_scorer(self.scorer, self.formatter, folder, merged=merged is not False)
+        export_scorer(self.scorer, self.formatter, Path(folder), merged=merged is not False)
 
     def _outputs(self, rows: Sequence[Judgement]) -> Tensor:
         """Return [rows, sides]."""

@@ -55,8 +55,8 @@ class SFTModule(SupervisedStage[SFTConfig]):
         perplexity = torch.exp(self.val_loss.compute())
         self.validation_metrics = self.report({"val/loss": self.val_loss, "val/perplexity": perplexity})
 
-    def export(self, folder: Path, merged: bool | None = None) -> None:
-        export_policy(self.policy, self.formatter, folder, merged)
+    def export(self, folder: str | Path, merged: bool | None = None) -> None:
+        export_policy(self.policy, self.formatter, Path(folder), merged)
 
     def _sample(self, rows: Sequence[Tokens]) -> list[dict[str, Any]]:
         starts = (row.spans[-1][0] for row in rows)

@@ -1,0 +1,71 @@
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+from tests.helpers import ROOT, read_jsonl
+
+
+def code_block(page, language):
+    return re.search(f"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[1]
+
+
+def test_page_of_settings_is_current():
+    assert runpy.run_path(str(ROOT / "docs/write_config.py"))["page"]() == (ROOT / "docs/config.md").read_text()
+
+
+def test_every_logged_metric_is_explained(command, ppo_job, model):
+    command("train", *ppo_job, "max_steps=1", "output_dir=ppo")
+    for run, job in {
+        "sft": ["stage=sft"],
+        "pairs": ["stage=reward"],
+        "scores": ["stage=reward", "data=assistant"],
+    }.items():
+        command("train", *job, f"model.name={model()}", "max_steps=1", f"output_dir={run}")
+    names = {name for path in Path().glob("*/metrics.jsonl") for name in read_jsonl(path)[0]} - {"step"}
+    assert {name for name in names if f"`{name}`" not in (ROOT / "docs/metrics.md").read_text()} == set()
+
+
+def test_readmes_reward_function_trains(command, ppo_job):
+    Path("my_reward.py").write_text(code_block("README.md", "python"))
+    reward = re.search(r"reward\.function=\S+", (ROOT / "README.md").read_text())[0]
+    command("train", *ppo_job, reward, "max_steps=1", "output_dir=run")
+    assert read_jsonl("run/metrics.jsonl")[0]["reward/std"] >= 0
+
+
+def test_combined_reward_in_a_folder_of_ones_own_trains(command, model):
+    Path("my_conf/reward").mkdir(parents=True)
+    Path("my_conf/reward/brief.yaml").write_text(code_block("docs/rewards.md", "yaml"))
+    Path("my_reward.py").write_text(code_block("docs/rewards.md", "python"))
+    Path("sums.csv").write_text("prompt,answer\n1+1=,2\n")
+    judge = model("bert", labels=("negative", "positive"))
+    job = [f"model.name={model()}", f"+reward.terms.positive.name={judge}", "max_steps=1", "output_dir=run"]
+    command("train", "--config-dir", "my_conf", "reward=brief", "data.train=sums.csv", *job)
+    assert {f"reward/terms/{name}" for name in ("positive", "short", "mine")} < read_jsonl("run/metrics.jsonl")[
+        0
+    ].keys()
+
+
+def test_python_example_exports_a_model(model):
+    example = code_block("docs/training.md", "python").replace("max_steps=20", "max_steps=2")
+    exec(example.replace("PPOConfig(", f"PPOConfig(model={{'name': {model()!r}}}, "), {})
+    assert Path("my_model/adapter_model.safetensors").exists()
+
+
+def test_shipped_digits_are_what_their_script_writes(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["digits.py"])
+    runpy.run_path(str(ROOT / "examples/digits.py"), run_name="__main__")
+    assert capsys.readouterr().out == (ROOT / "src/ppo_lightning/samples/digits.jsonl").read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1200)
+def test_quick_start_notebook_plots_and_shows_samples():
+    notebook = NotebookClient(nbformat.read(ROOT / "notebooks/quickstart.ipynb", as_version=4)).execute()
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+    assert any("image/png" in output.get("data", ()) for output in outputs)
+    assert "Step 30" in "".join(output.get("text", "") for output in outputs)

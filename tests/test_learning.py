@@ -1,0 +1,34 @@
+"""Real models learn real jobs."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.helpers import ROOT
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
+
+
+def figures(run):
+    return json.loads(Path(run, "evaluation/evaluation.json").read_text())["metrics"]
+
+
+def test_default_job_turns_positive_at_a_small_kl(command):
+    command("train", "output_dir=run")
+    command("evaluate", "run=run", "samples=10")
+    metrics = figures("run")
+    assert metrics["reward/mean"]["start"]["value"] < 0.55
+    assert metrics["reward/mean"]["run"]["value"] >= 0.85
+    assert metrics["kl"]["run"]["value"] <= 6
+    assert metrics["diversity"]["run"]["value"] > 0.8 * metrics["diversity"]["start"]["value"]
+
+
+def test_pipeline_raises_the_true_reward_by_more_than_its_interval():
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    subprocess.run([ROOT / "examples/pipeline.sh", "0", "runs"], check=True, env=os.environ | {"PATH": path})
+    change = figures("runs/ppo")["reward/mean"]["change"]
+    assert change["value"] > change["high"] - change["low"]
