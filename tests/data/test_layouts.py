@@ -51,7 +51,7 @@ def test_pair_is_split_into_its_prompt_and_two_completions(fields, prompt, sides
     assert (record.prompt, (record.completion, record.rejected.completion)) == (prompt, sides)
 
 
-@pytest.mark.parametrize(("cell", "score"), [(1, 1), (" 2.5", 2.5), ("-0,75", -0.75), ("1e-1", 0.1), ("", None)])
+@pytest.mark.parametrize(("cell", "score"), [(1, 1), (" 2.5", 2.5), ("−0,75", -0.75), ("1e-1", 0.1), ("", None)])
 def test_score_may_be_a_string_and_needs_no_prompt(cell, score):
     record = parse("judgement", {"text": "a", "reward": cell})
     assert (record.prompt, record.completion, record.score) == ("", "a", score)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import MISSING, asdict, fields, is_dataclass
 from difflib import get_close_matches
+from io import TextIOWrapper
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -72,6 +73,8 @@ def run_command(name: str, command: Callable[[Values, list[str]], None]) -> None
     """Compose `conf/<name>.yaml` with the command line, and call `command` with the values and the keys given."""
     register_schemas()
     _quieten_libraries()
+    if isinstance(sys.stdout, TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, and the message is ours to write.
 
     @hydra.main(config_path=str(CONF), config_name=name, version_base="1.3")

@@ -57,7 +57,8 @@ def _records(reader: "DataReader") -> Iterator[dict[str, Any]]:
 
 
 def _show(record: dict[str, Any]) -> None:
-    stdout.rule(Text(printable(f"{record['where']}: {record['tokens']} tokens{', cut' * record['cut']}")), align="left")
+    title = f"\n── {record['where']}: {record['tokens']} tokens{', cut' * record['cut']}"
+    stdout.print(printable(title), style="cyan")
     if "pieces" in record:
         # The brackets show what the loss covers where there is no colour.
         pieces = ((f"⟦{text}⟧", "green") if trained else (text, "") for text, trained in record["pieces"])

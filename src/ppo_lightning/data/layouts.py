@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -116,6 +117,8 @@ class Layout:
         value = self._get(row, "score")
         if value is None or (isinstance(value, str) and not value.strip()):
             return None
+        if isinstance(value, str):
+            value = unicodedata.normalize("NFKC", value).replace("\N{MINUS SIGN}", "-")
         # A decimal comma, unless it could as well separate thousands.
         has_comma = isinstance(value, str) and re.fullmatch(r"\s*-?(0,\d+|\d+,(?!\d{3}\s*$)\d+)\s*", value)
         try:

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import suppress
@@ -14,6 +15,7 @@ from ppo_lightning.errors import UserError
 SEPARATORS = ",;\t|"
 TITLE_ROWS = 20
 """How far down the header is looked for."""
+TOTAL = re.compile(r"(?i)\s*(grand )?(total|sum|average|mean):?[\s\d.,%+-]*\d[\s\d.,%+-]*")
 
 csv.field_size_limit(2**31 - 1)
 
@@ -39,7 +41,8 @@ def read_table(text: str, file: str, known: Collection[str], default_separator: 
         if count > 1:
             raise UserError(f"{file}, line {header.line}: the header has {name!r} twice. Rename one of them.")
     needed = max(index for index, name in enumerate(names) if name) + 1
-    for line, cells in _records(text, header.separator, file):
+    row = None
+    for line, cells in _records(_unspaced(text, header), header.separator, file):
         if line <= header.line:
             continue
         row = Row({name: cell for name, cell in zip(names, cells, strict=False) if name}, f"{file}, line {line}")
@@ -51,6 +54,18 @@ def read_table(text: str, file: str, known: Collection[str], default_separator: 
         if [cell.strip() for cell in cells] == names:
             raise row.error("the header is repeated here. Remove this line.")
         yield row
+    if row and "" in row.fields.values() and TOTAL.fullmatch(" ".join(row.fields.values())):
+        raise row.error("this last row looks like a spreadsheet's total, and not an example. Remove it.")
+
+
+def _unspaced(text: str, header: Header) -> str:
+    """Return `text` without the space after each separator, if the header and the first row both always have one."""
+    separator = re.escape(header.separator)
+    marks = re.compile(rf'(?m)(?:^|({separator})( ?))("[^"]*(?:""[^"]*)*")?')
+    top = "".join(islice(filter(str.strip, islice(io.StringIO(text), header.line - 1, None)), 2))
+    if not all(space for mark, space, _ in marks.findall(top) if mark):
+        return text
+    return marks.sub(r"\1\3", text) if header.width > 1 else text
 
 
 def _find_header(text: str, separator: str, known: Collection[str]) -> Header | None:
