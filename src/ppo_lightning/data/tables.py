@@ -59,13 +59,13 @@ def read_table(text: str, file: str, known: Collection[str], default_separator: 
 
 
 def _unspaced(text: str, header: Header) -> str:
-    """Return `text` without the space after each separator, if the header and the first row both always have one."""
+    """Return `text` without the space after each separator, if the header and first row have one before each bare cell."""
     separator = re.escape(header.separator)
     marks = re.compile(rf'(?m)(?:^|({separator})( ?))("[^"]*(?:""[^"]*)*")?')
     top = "".join(islice(filter(str.strip, islice(io.StringIO(text), header.line - 1, None)), 2))
-    if not all(space for mark, space, _ in marks.findall(top) if mark):
-        return text
-    return marks.sub(r"\1\3", text) if header.width > 1 else text
+    cells = [(space, quoted) for mark, space, quoted in marks.findall(top) if mark]
+    is_spaced = header.width > 1 and header.names[-1].startswith(" ") and all(map(any, cells))
+    return marks.sub(r"\1\3", text) if is_spaced else text
 
 
 def _find_header(text: str, separator: str, known: Collection[str]) -> Header | None:
