@@ -59,7 +59,7 @@ def read_table(text: str, file: str, known: Collection[str], default_separator: 
 
 
 def _unspaced(text: str, header: Header) -> str:
-    """Return `text` without the space after each separator, if the header and first row have one before each bare cell."""
+    """Return `text` without the space after each separator, if the header and first row are written that way."""
     separator = re.escape(header.separator)
     marks = re.compile(rf'(?m)(?:^|({separator})( ?))("[^"]*(?:""[^"]*)*")?')
     top = "".join(islice(filter(str.strip, islice(io.StringIO(text), header.line - 1, None)), 2))
