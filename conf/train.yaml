@@ -17,8 +17,8 @@ defaults:
 
 hydra:
   run:
-    dir: ${either:${output_dir},outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}}
+    dir: ${folder:${output_dir},outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}}
   sweep:
-    dir: ${either:${output_dir},multirun/${now:%Y-%m-%d}/${now:%H-%M-%S}}
+    dir: ${folder:${output_dir},multirun/${now:%Y-%m-%d}/${now:%H-%M-%S}}
   help:
     header: Train a stage, as in `ppo-train stage=ppo model=llama7b data.train=prompts.csv`.

@@ -13,6 +13,10 @@ def raises(completions):
     raise KeyError("no such key")
 
 
+def raises_lazily(completions):
+    return (1 / 0 for _ in completions)
+
+
 def not_a_number(completions):
     return [float("nan")] * len(completions)
 

@@ -1,6 +1,8 @@
 """Token sequences, and how they are grouped into forward passes."""
 
 from collections.abc import Sequence
+from heapq import heappop, heappush
+from math import ceil
 from typing import NamedTuple
 
 
@@ -24,17 +26,17 @@ class Tokens(NamedTuple):
 
 
 def packed_groups(lengths: Sequence[int], budget: int) -> list[list[int]]:
-    """Return indices in groups whose lengths add up to at most `budget`. A longer row is alone."""
-    groups: list[list[int]] = []
-    room: list[int] = []
+    """Return indices in groups whose lengths add up to at most `budget`. A longer row is alone.
+
+    The groups are of like size, since attention costs the square of a group's tokens.
+    """
+    fewest = ceil(sum(min(length, budget) for length in lengths) / budget)
+    groups: list[tuple[int, list[int]]] = [(0, []) for _ in range(fewest)]
     for index in _longest_first(lengths):
-        group = next((g for g, free in enumerate(room) if free >= lengths[index]), len(groups))
-        if group == len(groups):
-            groups.append([])
-            room.append(budget)
-        groups[group].append(index)
-        room[group] -= lengths[index]
-    return groups
+        fits = groups and (not groups[0][1] or groups[0][0] + lengths[index] <= budget)
+        tokens, rows = heappop(groups) if fits else (0, [])
+        heappush(groups, (tokens + lengths[index], [*rows, index]))
+    return [rows for _, rows in groups if rows]
 
 
 def padded_groups(lengths: Sequence[int], budget: int, slack: int = 0) -> list[list[int]]:

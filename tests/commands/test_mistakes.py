@@ -9,6 +9,7 @@ from threading import Thread
 
 import huggingface_hub
 import pytest
+import torch
 
 from tests.helpers import REWARDS
 
@@ -26,6 +27,9 @@ MISTAKES = [
     ("+ppo.colour=1", "ppo.colour is not a setting here. Remove it"),
     ("batch_size=4", "only of stage=sft and stage=reward. Remove it"),
     ("model=gpt5", "There is no model=gpt5. Choose one of: .*llama7b"),
+    ("model=owner/name", "Or set model.name=owner/name"),
+    ("data.val_size=0 validation.patience=2", "needs something to validate on"),
+    (f"reward.function={REWARDS}:raises_lazily", "ZeroDivisionError.*example_rewards.py"),
     ("stage=dpo", "There is no stage=dpo. Choose one of: ppo, reward, sft"),
     ("ppo.rollout_size=0", "ppo.rollout_size=0 is not possible: it should be greater than 0"),
     ("ppo.lam=1.5", "ppo.lam=1.5 is not possible: it should be less than or equal to 1"),
@@ -33,7 +37,7 @@ MISTAKES = [
     ("ppo.minibatch_size=9", "is more than ppo.rollout_size=4. Lower it"),
     ("sampling.temperature=0", "Set it above 0"),
     ("sampling.max_new_tokens=500", "leaves no room for a prompt in the model's 160 tokens. Lower it"),
-    ("adapter=none adapter.r=4", "adapter.r is not a setting of this adapter. Set adapter=KIND"),
+    ("adapter=none adapter.r=4", "adapter.r is not a setting of this adapter. Set adapter=lora"),
     ("adapter.target_modules=[q_proj]", "names q_proj.*Use: c_attn"),
     ("hardware=cpu hardware.precision=fp16", "needs a GPU. Use bf16"),
     ("resume=nowhere", "resume=nowhere has no checkpoint. Give a run folder"),
@@ -66,7 +70,7 @@ MISTAKES = [
 def refusal(command, *arguments):
     result = command("train", *arguments, "output_dir=run", fails=True)
     assert result.err.count("Error: ") >= 1 and "Traceback" not in result.err and not result.out
-    assert not Path("run").exists() or not any(Path("run").iterdir())
+    assert not Path("run").exists()
     return result.err
 
 
@@ -113,3 +117,8 @@ def test_gated_model_names_the_token(command, ppo_job, monkeypatch):
         message = refusal(command, *ppo_job, "model.name=owner/gated")
         server.shutdown()
     assert re.search("it is gated.*HF_TOKEN", message)
+
+
+def test_running_out_of_memory_names_the_settings_to_lower(command, ppo_job, monkeypatch):
+    monkeypatch.setattr("ppo_lightning.models.head._project", lambda *_: torch.empty(2**50))
+    assert "Lower hardware.max_tokens" in refusal(command, *ppo_job)

@@ -14,6 +14,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from ppo_lightning.callbacks.checkpoints import AtomicIO
+from ppo_lightning.callbacks.run_folder import RunFolder
+from ppo_lightning.files import remove
 from tests.helpers import REWARDS, ROOT, checkpoint, read_jsonl, snapshot
 
 REQUIRED = {"reward/mean", "policy/kl", "policy/first_log_ratio", "tokens/prompt", "tokens/completion", "time/step_s"}
@@ -156,3 +158,51 @@ def test_large_presets_train_a_tiny_llama_with_lora_over_bf16(command, ppo_job, 
     assert (config["adapter"]["kind"], config["model"]["dtype"]) == ("lora", "bfloat16")
     assert 1e-5 < config["optim"]["lr"] < 1e-4
     assert all(weight.abs().sum() > 0 for name, weight in checkpoint("run")["state_dict"].items() if "lora_B" in name)
+
+
+def test_resume_alone_takes_the_runs_own_settings(command, ppo_job):
+    command("train", *ppo_job, "output_dir=whole", "max_steps=3", "ppo.lam=0.5")
+    command("train", *ppo_job, "output_dir=first", "max_steps=2", "ppo.lam=0.5")
+    command("train", "resume=first", "output_dir=first", "max_steps=3")
+    assert untimed("first") == untimed("whole")
+    command("train", "stage=sft", ppo_job[0], "output_dir=sft", "max_steps=1")
+    command("train", "resume=sft", "output_dir=more", "max_steps=2")
+    assert checkpoint("more")["config"] == checkpoint("sft")["config"]
+
+
+def test_allowed_changes_take_effect(command, ppo_job):
+    job = [*ppo_job, "output_dir=run", "resume=auto", "ppo.kl.target=1"]
+    command("train", *job, "max_steps=1")
+    command("train", *job, "max_steps=2", "allow_changes=true", "optim.weight_decay=0.5", "ppo.kl.coef=0.5")
+    assert checkpoint("run")["optimizer_states"][0]["param_groups"][0]["weight_decay"] == 0.5
+    assert read_jsonl("run/metrics.jsonl")[1]["policy/kl_coef"] == 0.5
+
+
+def test_folder_that_another_program_or_run_is_using_is_left_alone(command, ppo_job):
+    Path("theirs/checkpoints").mkdir(parents=True)
+    for name in ("config.yaml", "metrics.jsonl", "checkpoints/epoch9.pt"):
+        Path("theirs", name).write_text("theirs")
+    before = snapshot("theirs")
+    assert "resume=auto" not in command("train", *ppo_job, "output_dir=theirs", "resume=auto", fails=True).err
+    assert snapshot("theirs") == before
+    with RunFolder("busy").claimed():
+        assert "Another run is using busy" in command("train", *ppo_job, "output_dir=busy", fails=True).err
+
+
+@pytest.mark.parametrize("lost", [["last.ckpt"], ["last.ckpt", "best.ckpt"]])
+def test_run_that_was_killed_before_a_save_goes_on_from_what_it_has(command, ppo_job, lost):
+    for run in ("whole", "killed"):
+        command("train", *ppo_job, f"output_dir={run}", "max_steps=2", "validation.every=1")
+    for path in ("model", "summary.json", *(f"checkpoints/{name}" for name in lost)):
+        remove(Path("killed", path))
+    before, job = snapshot("killed"), [*ppo_job, "output_dir=killed", "max_steps=2", "resume=auto"]
+    command("train", *job, f"reward.function={REWARDS}:typo", fails=True)
+    assert snapshot("killed") == before
+    command("train", *job)
+    assert untimed("killed") == untimed("whole")
+
+
+def test_setting_without_effect_is_pointed_out_and_a_stop_can_be_a_line_break(command, ppo_job):
+    result = command("train", *ppo_job, "ppo.kl.stop=0.1", r"sampling.stop=\n", "max_steps=1", "output_dir=run")
+    assert "ppo.kl.stop acts from a step's second update on" in result.err
+    assert checkpoint("run")["config"]["sampling"]["stop"] == ["\n"]

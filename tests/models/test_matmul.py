@@ -9,7 +9,7 @@ from ppo_lightning.models.matmul import SMALLEST_MATRIX, route_linear_layers
 
 
 @pytest.mark.parametrize("trained", [True, False])
-@pytest.mark.parametrize("shape", [(5, 256), (2, 3, 256)])
+@pytest.mark.parametrize("shape", [(1, 256), (5, 256), (2, 3, 256), (60, 256)])
 @pytest.mark.parametrize(
     "layer", [nn.Linear(256, 300), nn.Linear(256, 300, bias=False), Conv1D(300, 256)], ids=["bias", "plain", "conv1d"]
 )

@@ -125,3 +125,10 @@ def test_lora_adapts_the_named_modules_of_the_top_blocks(model, layers, blocks):
 def test_policy_with_nothing_to_train_is_refused(model, targets):
     with pytest.raises(UserError, match=r"nothing to train.*c_attn"):
         load_policy(locate(model()), placement(), LoraSettings(target_modules=targets))
+
+
+def test_bf16_head_keeps_its_precision_where_all_logits_are_far_from_zero():
+    torch.manual_seed(0)
+    hidden, weight = torch.randn(8, 64).bfloat16(), (torch.randn(500, 64) / 8).bfloat16()
+    hidden[:, 0], weight[:, 0] = 10, -10
+    assert (head._project(hidden, weight) - hidden.float() @ weight.float().T).abs().max() < 0.05

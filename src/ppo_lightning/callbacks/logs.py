@@ -65,7 +65,7 @@ class RunLog(Callback):
         return time.monotonic() - self._started
 
     def on_fit_start(self, trainer: Trainer, module: Any) -> None:
-        self.config["optim"]["lr"] = module.parameter_groups()[0]["lr"]
+        self.config |= module.settings()
         self.folder.begin(self.config, self.step, self.earlier)
         trainer.loggers = [JsonLinesLogger(self.folder.metrics)]
         if (kind := self.config["logger"]["kind"]) != "none":

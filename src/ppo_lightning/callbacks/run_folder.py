@@ -2,13 +2,18 @@
 
 import json
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from tempfile import gettempdir
 from typing import Any
 
 import yaml
+from filelock import FileLock, Timeout
 
 from ppo_lightning.errors import UserError
 from ppo_lightning.files import remove, replacing
+from ppo_lightning.seeding import derive_seed
 
 
 class RunFolder:
@@ -35,18 +40,38 @@ class RunFolder:
         paths = (self.config, self.metrics, self.samples, self.summary, self.tensorboard, self.checkpoints, self.model)
         return [path for path in paths if path.exists()]
 
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Keep other runs on this machine out. If a new run fails before its first step, remove what it wrote."""
+        name = f"ppo_lightning-{derive_seed(str(self.path.resolve())):x}.lock"
+        try:
+            lock = FileLock(Path(gettempdir(), name)).acquire(blocking=False)
+        except Timeout:
+            raise UserError(f"Another run is using {self.path}. Wait for it, or set another output_dir.") from None
+        with lock:
+            was_new = not self.entries
+            try:
+                yield
+            except BaseException:
+                if was_new and not (self.metrics.exists() and self.metrics.stat().st_size) and not self.last.exists():
+                    for path in self.entries:
+                        remove(path)
+                raise
+
     def checkpoint_to_resume(self, resume: str | None) -> Path | None:
         """Return the checkpoint that `resume` stands for. Refuse if going on here would overwrite anything else."""
+        own = next((path for path in (self.last, self.best) if path.exists()), None)
+        # A run that was killed before its first save has only its settings and logs.
+        has_only_logs = self.samples.exists() and not self.model.exists() and not any(self.checkpoints.glob("*.*pt"))
         if resume == "auto":
-            checkpoint = self.last if self.last.exists() else None
-            may_write = checkpoint is not None or (self.metrics.exists() and not self.model.exists())
+            checkpoint, may_write = own, own is not None or has_only_logs
         else:
             checkpoint = find_checkpoint(resume, "resume") if resume else None
-            may_write = checkpoint is not None and self.last.exists() and checkpoint.samefile(self.last)
+            may_write = checkpoint is not None and own is not None and checkpoint.samefile(own)
         if self.entries and not may_write:
+            resumable = ", or resume=auto to continue that run" if own or has_only_logs else ""
             raise UserError(
-                f"{self.path} already holds a run (it has {self.entries[0].name}). "
-                "Set another output_dir, or resume=auto to continue that run."
+                f"{self.path} already holds a run (it has {self.entries[0].name}). Set another output_dir{resumable}."
             )
         return checkpoint
 
@@ -71,11 +96,6 @@ class RunFolder:
         if not self.config.is_file():
             raise UserError(f"{self.path} is not a run folder: it has no config.yaml. Give a run's output_dir.")
         return yaml.safe_load(self.config.read_bytes())
-
-    def discard(self) -> None:
-        """Remove what a run wrote that failed before its first step, so that the mended command can use the folder."""
-        for path in self.entries:
-            remove(path)
 
 
 def find_checkpoint(name: str, key: str) -> Path:

@@ -6,7 +6,7 @@ import re
 import sys
 import warnings
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import MISSING, asdict, fields, is_dataclass
 from difflib import get_close_matches
 from io import TextIOWrapper
@@ -79,7 +79,7 @@ def run_command(name: str, command: Callable[[Values, list[str]], None]) -> None
 
     @hydra.main(config_path=str(CONF), config_name=name, version_base="1.3")
     def task(composed: DictConfig) -> None:
-        with _plain_errors(name):  # Inside as well, or Hydra adds a line of its own.
+        with _plain_errors(name), _without_empty_folder():  # Inside as well, or Hydra adds a line of its own.
             overrides = OverridesParser.create().parse_overrides(list(HydraConfig.get().overrides.task))
             values: Any = OmegaConf.to_container(composed, resolve=True)
             command(values, [override.key_or_group for override in overrides])
@@ -92,14 +92,26 @@ def run_command(name: str, command: Callable[[Values, list[str]], None]) -> None
 def _plain_errors(command: str) -> Iterator[None]:
     try:
         yield
-    except (UserError, HydraException, OmegaConfBaseException, OSError) as error:
-        if os.environ.get("PPO_LIGHTNING_TRACEBACK"):
+    except Exception as error:
+        is_expected = isinstance(error, UserError | HydraException | OmegaConfBaseException | OSError)
+        if os.environ.get("PPO_LIGHTNING_TRACEBACK") or not (is_expected or _is_out_of_memory(error)):
             raise
         if not isinstance(error, BrokenPipeError):
             stderr.print(printable(f"Error: {_explain(error, command)}"))
         sys.exit(1)
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+@contextmanager
+def _without_empty_folder() -> Iterator[None]:
+    """Remove the folder that Hydra made for a run, if nothing came to be in it."""
+    try:
+        yield
+    finally:
+        if (folder := Path(HydraConfig.get().runtime.output_dir)) != Path.cwd():
+            with suppress(OSError):
+                folder.rmdir()
 
 
 def parse_tool(schema: type[T], values: Values, given: Collection[str], unused: Collection[str] = ()) -> T:
@@ -117,12 +129,31 @@ def take(values: Values, schema: type[T]) -> T:
     return parse(schema, {field.name: values.pop(field.name) for field in fields(schema)})  # type: ignore[arg-type]
 
 
+def over_run(trained: Values, values: Values, given: list[str], inherited: Collection[str]) -> Values:
+    """Return `values` with the `inherited` keys from a run's settings, and those `given` on the command line on top."""
+    merged = values | {key: trained[key] for key in inherited if key in trained and key not in given}
+    for group in inherited:
+        if group not in trained and not any(key.partition(".")[0] == group for key in given):
+            merged[group] = None
+    if "data.train" in given:
+        merged["data"]["val"] = None
+    for *path, name in (key.split(".") for key in given):
+        if path and path[0] in inherited:
+            target, source = merged, values
+            for part in path:
+                target, source = target.setdefault(part, {}), source[part]
+            target[name] = source[name]
+    return merged
+
+
 def register_schemas() -> None:
     """Give Hydra each schema's keys and defaults. Types are checked afterwards, by the schema itself."""
     store = ConfigStore.instance()
     for name, schemas in SCHEMAS.items():
         store.store(name, _defaults(schemas), group="hydra/schema", package="_global_")
-    OmegaConf.register_new_resolver("either", lambda first, second: first or second, replace=True)
+    OmegaConf.register_new_resolver(
+        "folder", lambda given, default: str(Path(str(given or default)).expanduser()), replace=True
+    )
 
 
 def _defaults(schemas: tuple[type, ...]) -> Values:
@@ -135,14 +166,26 @@ def _default(field: Any) -> Any:
     return field.default if field.default_factory is MISSING else field.default_factory()
 
 
+def _is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError) or bool(re.search("out of memory|can't allocate memory", str(error)))
+
+
 def _explain(error: Exception, command: str) -> str:
     if isinstance(error, UserError):
         return str(error)
+    if _is_out_of_memory(error):
+        return (
+            "The device ran out of memory. Lower hardware.max_tokens and hardware.max_rows, or set "
+            "hardware.activation_checkpointing=true, adapter=lora or model.quantization=nf4."
+        )
     if isinstance(error, OverrideParseException):
         return f"""Cannot read {error.override}. Quote a value with commas or braces twice: "key='value'"."""
     if isinstance(error, MissingConfigException) and error.options is not None:
-        return (
-            f"There is no {str(error.missing_cfg_file).replace('/', '=')}. Choose one of: {', '.join(error.options)}."
+        group, _, option = str(error.missing_cfg_file).partition("/")
+        presets = ", ".join(sorted(path.stem for path in (CONF / group).glob("*.yaml")))
+        other = {"model": "model.name", "data": "data.train", "reward": "reward=model reward.name"}.get(group)
+        return f"There is no {group}={option}. Choose one of: {presets}." + (
+            f" Or set {other}={option}." if other else ""
         )
     if isinstance(error, OSError) and not isinstance(error, HydraException):
         return f"{error}. Check the path, its permissions and the free space."
@@ -156,7 +199,9 @@ def _unknown_key(key: str, command: str) -> str:
     if command in ("train", "preview") and (stages := [f"stage={s}" for s in STAGE_CONFIGS if key in keys[s]]):
         return f"{key} is a setting only of {' and '.join(stages)}. Remove it, or change the stage."
     if (group := key.partition(".")[0]) in BY_KIND and group != key:
-        return f"{key} is not a setting of this {group}. Set {group}=KIND to one that has it; --help lists them."
+        files = sorted((CONF / group).glob("*.yaml"))
+        kinds = [f"{group}={path.stem}" for path in files if key.split(".")[1] in OmegaConf.load(path)]
+        return f"{key} is not a setting of this {group}. " + (f"Set {' or '.join(kinds)}." if kinds else "See --help.")
     close = get_close_matches(key, keys.get(command) or {k: 0 for stage in STAGE_CONFIGS for k in keys[stage]}, n=1)
     return f"{key} is not a setting. " + (f"Did you mean {close[0]}?" if close else "--help lists the settings.")
 

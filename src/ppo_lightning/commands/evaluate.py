@@ -2,10 +2,9 @@
 
 import logging
 from dataclasses import asdict
-from typing import Any
 
 from ppo_lightning.callbacks.run_folder import RunFolder
-from ppo_lightning.commands.app import Values, parse_tool, run_command
+from ppo_lightning.commands.app import Values, over_run, parse_tool, run_command
 from ppo_lightning.commands.outputs import new_path
 from ppo_lightning.config.commands import EvaluateConfig
 from ppo_lightning.config.stages import FORMAT_VERSION, STAGE_CONFIGS
@@ -26,7 +25,7 @@ def _evaluate(values: Values, given: list[str]) -> None:
     trained = folder.read_config()
     if trained["stage"] == "reward":
         raise UserError(f"{folder.path} is a reward model, whose figures are in summary.json. Give an SFT or PPO run.")
-    config = parse_tool(EvaluateConfig, _over_run(trained, values, given), given)
+    config = parse_tool(EvaluateConfig, over_run(trained, values, given, INHERITED), given)
     output = new_path(config.output_dir, folder.path / "evaluation", "output_dir")
 
     from ppo_lightning.commands.devices import inference_placement
@@ -54,25 +53,3 @@ def _evaluate(values: Values, given: list[str]) -> None:
     report.write(output, comparison, metrics, about)
     stdout.print(report.table(metrics))
     stdout.print(printable(f"The figures, a plot and the samples side by side are in {output}"))
-
-
-def _over_run(trained: Values, values: Values, given: list[str]) -> Values:
-    """Return the run's own settings, with those of the command line over them."""
-    merged: Values = values | {key: trained.get(key) for key in INHERITED if key not in given}
-    if merged["reward"] is None and any(key.startswith("reward.") for key in given):
-        merged["reward"] = values["reward"]
-    if "data.train" in given:
-        merged["data"]["val"] = None
-    for key in given:
-        group, _, rest = key.partition(".")
-        if group in INHERITED and rest:
-            _set(merged[group], values[group], rest)
-    return merged
-
-
-def _set(target: Values, source: Any, key: str) -> None:
-    head, _, rest = key.partition(".")
-    if rest:
-        _set(target.setdefault(head, {}), source[head], rest)
-    else:
-        target[head] = source[head]

@@ -4,12 +4,15 @@ from pathlib import Path
 
 from hydra.core.hydra_config import HydraConfig
 
-from ppo_lightning.callbacks.run_folder import RunFolder
-from ppo_lightning.commands.app import Values, run_command, take
+from ppo_lightning.callbacks.run_folder import RunFolder, find_checkpoint
+from ppo_lightning.commands.app import Values, over_run, run_command, take
 from ppo_lightning.config.base import parse
 from ppo_lightning.config.paths import make_paths_absolute
 from ppo_lightning.config.run import RunSettings
 from ppo_lightning.config.stages import STAGE_CONFIGS, StageConfig
+
+JOB_GROUPS = {"stage", "experiment", "model", "adapter", "critic", "data", "reward"}
+LIMITS = {"max_steps", "max_epochs"}
 
 
 def main() -> None:
@@ -23,11 +26,27 @@ def stage_config(values: Values, given: list[str]) -> StageConfig:
 
 
 def _train(values: Values, given: list[str]) -> None:
+    if values["resume"] not in (None, "auto"):
+        values = _with_resumed_settings(values, given)
     run = take(values, RunSettings)
     config = stage_config(values, given)
     make_paths_absolute(config)
 
     from ppo_lightning.commands.training import train  # Only now, since torch takes seconds to import.
 
-    folder = Path(HydraConfig.get().runtime.output_dir)
-    train(config, run, RunFolder(folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder))
+    path = Path(HydraConfig.get().runtime.output_dir)
+    folder = RunFolder(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+    with folder.claimed():
+        train(config, run, folder)
+
+
+def _with_resumed_settings(values: Values, given: list[str]) -> Values:
+    """Unless the command line chooses a job of its own, take what it does not set from the resumed run."""
+    earlier = RunFolder.around(find_checkpoint(str(values["resume"]), "resume"))
+    if JOB_GROUPS & {*given} or not earlier.config.exists():
+        return values
+    trained = earlier.read_config()
+    own = {"output_dir", "resume", "allow_changes", *(LIMITS if LIMITS & {*given} else ())}
+    return over_run(
+        trained, {key: values[key] for key in values.keys() & {*trained, *given}}, given, trained.keys() - own
+    )

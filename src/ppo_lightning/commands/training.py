@@ -26,7 +26,7 @@ from ppo_lightning.terminal import printable, stdout
 
 log = logging.getLogger(__name__)
 
-DEFAULT_PPO_STEPS = 160
+DEFAULT_PPO_STEPS = 100
 DEFAULT_EPOCHS = {"sft": 3, "reward": 1}
 
 
@@ -36,6 +36,8 @@ def train(config: StageConfig, run: RunSettings, folder: RunFolder) -> dict[str,
     precision = choose_precision(config.hardware)
     module, data = STAGES[config.stage](config), DataModule(config)
     data.setup("fit")
+    if run.validation.patience and not data.split.val:
+        raise UserError("validation.patience needs something to validate on. Raise data.val_size, or remove it.")
     steps = count_steps(run, config.stage, data.order)
     first_step = _resume_step(resumed, config, steps) if resumed else 0
     validation = Validation(run.validation.every, run.validation.patience)
@@ -60,12 +62,7 @@ def train(config: StageConfig, run: RunSettings, folder: RunFolder) -> dict[str,
     )
     if run.logger.kind != "none":
         log.info("Watch it with: tensorboard --logdir %s", folder.path)
-    try:
-        trainer.fit(module, datamodule=data, ckpt_path=resumed)
-    except BaseException:
-        if trainer.global_step == 0 and not resumed:
-            folder.discard()
-        raise
+    trainer.fit(module, datamodule=data, ckpt_path=resumed)
     if resumed:
         _bring_checkpoints(resumed, folder, validation.best_step)
     # PPO's reward means little without its KL, so its best step is not chosen by reward alone.

@@ -19,7 +19,7 @@ class ModelSettings:
     name: str = "distilbert/distilgpt2"
     """A Hub id, a model folder, an adapter folder or an earlier run's folder."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    """Of the frozen weights; trained ones are float32. `auto` follows the precision on a GPU, else float32."""
+    """Of frozen weights; trained ones are float32. `auto` is float32, or on a GPU with an adapter the precision's."""
     quantization: Quantization = None
     """Holds the frozen blocks in 8 or 4 bits, through bitsandbytes. Training then needs an adapter."""
     trust_remote_code: bool = False
@@ -153,11 +153,16 @@ class SamplingSettings:
     temperature: NonNegative = 1.0
     """Divides the logits. 0 takes the likeliest token, and is refused in PPO."""
     stop: Strings = field(default_factory=list)
-    """Strings that end a completion. They are left out of its text."""
+    """Strings that end a completion. They are left out of its text. A backslash and an n stand for a line break."""
     stop_at_eos: bool = True
     """With `false`, EOS is an ordinary token."""
     sentence_after_words: Count | None = None
     """A completion ends at the first end of a sentence once it has this many words."""
+
+    @field_validator("stop")
+    @classmethod
+    def _read_line_breaks(cls, stops: list[str]) -> list[str]:
+        return [stop.replace("\\n", "\n") for stop in stops]
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -1,7 +1,7 @@
 """The whole config of each stage: all that its LightningModule and the DataModule need."""
 
-from collections.abc import Mapping
-from dataclasses import asdict, field
+from collections.abc import Iterator, Mapping
+from dataclasses import field
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
@@ -234,6 +234,20 @@ class PPOConfig(StageConfig):
     def minibatch_size(self) -> int:
         return self.ppo.minibatch_size or self.ppo.rollout_size
 
+    def idle_settings(self) -> Iterator[str]:
+        """Yield a note for each changed setting that other settings leave without effect."""
+        ppo, plain = self.ppo, PPOSettings()
+        if ppo.epochs == 1 and self.minibatch_size == ppo.rollout_size:
+            changed = {
+                "clip": ppo.clip != plain.clip,
+                "value_clip": ppo.value_clip != plain.value_clip,
+                "kl.stop": ppo.kl.stop,
+            }
+            for key in filter(changed.get, changed):
+                yield f"ppo.{key} acts from a step's second update on. Raise ppo.epochs, or set ppo.minibatch_size."
+        if ppo.kl.horizon != plain.kl.horizon and ppo.kl.target is None:
+            yield "ppo.kl.horizon acts only with ppo.kl.target."
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         ppo = self.ppo
@@ -254,9 +268,9 @@ STAGE_CONFIGS: dict[str, type[StageConfig]] = {"sft": SFTConfig, "reward": Rewar
 _FREE_TO_CHANGE = ("hardware.", "allow_changes", "model.name", "model.trust_remote_code", "data.train", "sft.samples")
 
 
-def algorithm_changes(saved: Mapping[str, Any], config: StageConfig) -> list[str]:
-    """Return the settings in which `config` would train differently from the `saved` one."""
-    before, now = flatten(saved), flatten(asdict(config))
+def algorithm_changes(saved: Mapping[str, Any], settings: Mapping[str, Any]) -> list[str]:
+    """Return the settings that would train differently from the `saved` ones."""
+    before, now = flatten(saved), flatten(settings)
     return [
         f"{key}={now.get(key)} (was {value})"
         for key, value in before.items()

@@ -26,7 +26,6 @@ class Head:
         self.is_plain = type(self.layer) is nn.Linear and self.layer.bias is None and not self.cap and self.scale == 1
 
     def logits(self, hidden: Tensor) -> Tensor:
-        # Autocast is off because GPT-2's logits are near -100, where bf16 has steps of 0.5.
         with torch.autocast(hidden.device.type, enabled=False):
             hidden = hidden.to(self.layer.weight.dtype)
             if self.is_plain:
@@ -103,7 +102,11 @@ def _softmax(hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float
 
 
 def _project(hidden: Tensor, weight: Tensor) -> Tensor:
-    return product(hidden, weight).float()
+    if weight.dtype == torch.float32:
+        return product(hidden, weight)
+    # GPT-2's logits are near -100, where bf16 has steps of 0.5. `addmm` moves them near 0 before it rounds.
+    offset = (hidden.detach() @ weight[:256].detach().T).amax(1, keepdim=True)
+    return torch.addmm(-offset, hidden, weight.T).float().add_(offset)
 
 
 def _chunks(hidden: Tensor) -> list[slice]:

@@ -1,6 +1,7 @@
-"""Float32 matrix products on x86 CPUs, through oneDNN.
+"""Float32 matrix products on x86 CPUs, each through the library and in the order that suits its shape.
 
-torch's default library for them leaves AVX-512 unused on AMD processors, where oneDNN is twice as fast.
+torch's default library leaves AVX-512 unused on AMD processors, and is slow on few rows or a wide result. oneDNN is up
+to twice as fast there. The choice is a rule and not a trial, so that a resumed run rounds as the first one did.
 """
 
 from types import MethodType
@@ -10,23 +11,27 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+INSTRUCTIONS = torch.backends.cpu.get_cpu_capability()
+HAS_ONEDNN = torch.backends.mkldnn.is_available() and INSTRUCTIONS.startswith("AVX")
 SMALLEST_MATRIX = 2**16
 """Below this many entries, setting a product up costs more than oneDNN saves."""
+FEW_ROWS = 48
 
 
 def product(rows: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
     """Return `rows @ matrix.T + bias`."""
     if not _suits_onednn(rows, matrix):
         return nn.functional.linear(rows, matrix, bias)
-    return _Product.apply(rows, matrix, bias) if torch.is_grad_enabled() else _onednn(rows, matrix, bias)
+    return _Product.apply(rows, matrix, bias) if torch.is_grad_enabled() else _multiply(rows, matrix, bias)
 
 
 def route_linear_layers(model: nn.Module) -> None:
-    """Make the plain linear layers of `model` use `product`. Their weights and names stay as they are."""
+    """Make the plain linear layers of `model` use `product`. Their weights' values, shapes and names stay the same."""
     for module in model.modules():
         if type(module) in (nn.Linear, Conv1D) and module.weight.is_cpu:
             module.forward = MethodType(_forward, module)
+            if isinstance(module, Conv1D) and HAS_ONEDNN:
+                module.weight.data = module.weight.data.T.contiguous().T  # In memory as a linear layer's are.
 
 
 def _forward(layer: Any, rows: Tensor) -> Tensor:
@@ -43,6 +48,19 @@ def _suits_onednn(rows: Tensor, matrix: Tensor) -> bool:
     )
 
 
+def _multiply(rows: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
+    if INSTRUCTIONS == "AVX2":
+        if not matrix.is_contiguous():
+            return nn.functional.linear(rows, matrix, bias)
+        if 1 < rows.shape[:-1].numel() <= FEW_ROWS:
+            # The second factor is repacked on every call, so let that be the small one.
+            turned = _onednn(matrix, rows.reshape(-1, rows.shape[-1]).contiguous()).T
+            result = rows.new_empty(*rows.shape[:-1], len(matrix))
+            torch.add(turned, 0 if bias is None else bias, out=result.view(turned.shape))
+            return result
+    return _onednn(rows, matrix, bias)
+
+
 def _onednn(rows: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(rows, matrix, bias, "none", [], "")
 
@@ -51,15 +69,11 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(rows if ctx.needs_input_grad[1] else None, matrix)
-        return _onednn(rows, matrix, bias)
+        return _multiply(rows, matrix, bias)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         (rows, matrix), flat = ctx.saved_tensors, upstream.reshape(-1, upstream.shape[-1])
-        matrix_grad = None
-        if rows is not None:
-            rows = rows.reshape(-1, rows.shape[-1])
-            # In the matrix's own layout, or autograd would copy it.
-            matrix_grad = _onednn(flat.T, rows.T) if matrix.is_contiguous() else _onednn(rows.T, flat.T).T
-        rows_grad = _onednn(upstream, matrix.T) if ctx.needs_input_grad[0] else None
+        matrix_grad = None if rows is None else _multiply(flat.T, rows.reshape(-1, rows.shape[-1]).T)
+        rows_grad = _multiply(upstream, matrix.T) if ctx.needs_input_grad[0] else None
         return rows_grad, matrix_grad, flat.sum(0) if ctx.needs_input_grad[2] else None

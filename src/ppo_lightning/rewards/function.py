@@ -3,7 +3,7 @@
 import importlib
 import inspect
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from copy import deepcopy
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
@@ -26,6 +26,7 @@ class Function(Part[None]):
         arguments = deepcopy(self._arguments(_batch(records)))
         try:
             answer = self.reward(**arguments)
+            answer = list(answer) if isinstance(answer, Iterator) else answer
         except Exception as error:
             raise UserError(f"The reward {self.name} raised {describe(error)} Mend it, and run again.") from error
         is_scalar = isinstance(answer, str | dict) or getattr(answer, "ndim", None) == 0

@@ -1,7 +1,7 @@
 """What the three stages share: the optimizer step, reporting, and the content of a checkpoint."""
 
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -14,6 +14,7 @@ from ppo_lightning.config.stages import FORMAT_VERSION, StageConfig, algorithm_c
 from ppo_lightning.data.datamodule import DataModule
 from ppo_lightning.data.formatter import Formatter
 from ppo_lightning.errors import UserError
+from ppo_lightning.models.allocator import keep_freed_memory
 from ppo_lightning.models.loading import Placement
 from ppo_lightning.models.weights import frozen_fingerprint, load_trained_state, trained_state
 from ppo_lightning.rl.schedule import lr_share
@@ -58,7 +59,10 @@ class Stage(LightningModule, Generic[Config]):
     def choose_placement(self) -> Placement:
         self._check_trainer()
         device, precision = self.trainer.strategy.root_device, self.trainer.precision
-        return Placement.choose(self.config.model, self.config.hardware, device, precision)
+        placement = Placement.choose(self.config.model, self.config.hardware, device, precision)
+        # Tuned weights are float32, and a reference that is rounded differently would start at a KL above 0.
+        is_float32 = self.config.trains_every_weight and self.config.model.dtype == "auto"
+        return replace(placement, dtype=torch.float32) if is_float32 else placement
 
     def load(self, placement: Placement, formatter: Formatter) -> None:
         self.formatter = formatter
@@ -67,8 +71,13 @@ class Stage(LightningModule, Generic[Config]):
         self.fingerprint, self.is_built = frozen_fingerprint(self), True
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        betas, decay = self.config.optim.betas or self.config.default_betas, self.config.optim.weight_decay
-        return torch.optim.AdamW(self.parameter_groups(), betas=betas, weight_decay=decay, fused=True)
+        return torch.optim.AdamW(self.parameter_groups(), **self._adamw_options(), fused=True)
+
+    def settings(self) -> dict[str, Any]:
+        """Return the config as plain values, with the optimizer's defaults filled in."""
+        values = asdict(self.config)
+        values["optim"] |= {"lr": self.parameter_groups()[0]["lr"], **self._adamw_options()}
+        return values
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         """Return the trainable weights with their full learning rates. Each group's gradient is clipped alone."""
@@ -80,7 +89,11 @@ class Stage(LightningModule, Generic[Config]):
         return {"params": weights, "lr": lr}
 
     def on_train_start(self) -> None:
+        if self.device.type == "cpu":
+            keep_freed_memory()
         self._full_rates = [group["lr"] for group in self.parameter_groups()]
+        for group in self.trainer.optimizers[0].param_groups:
+            group.update(self._adamw_options())  # A checkpoint has brought its own.
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         """Set what depends on the step alone, so that a resumed run has nothing to restore."""
@@ -100,7 +113,8 @@ class Stage(LightningModule, Generic[Config]):
         norms = [nn.utils.clip_grad_norm_(group["params"], limit) for group in optimizer.param_groups]
         if not scaler and not all(norm.isfinite() for norm in norms):
             raise UserError(
-                f"The gradient at step {self.step} is not finite. Lower optim.lr, or avoid model.dtype=fp16."
+                f"The gradient at step {self.step} is not finite. "
+                "Lower optim.lr, avoid model.dtype=fp16, or bring rewards and scores nearer to size 1."
             )
         self.is_mid_update = True
         if self.global_step < self.step:
@@ -130,12 +144,12 @@ class Stage(LightningModule, Generic[Config]):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["state_dict"] = trained_state(self)
         checkpoint["format_version"] = FORMAT_VERSION
-        checkpoint["config"] = asdict(self.config)
+        checkpoint["config"] = self.settings()
         checkpoint["text_format"] = asdict(self.formatter.format)
         checkpoint["fingerprint"] = self.fingerprint
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        changes = algorithm_changes(checkpoint["config"], self.config)
+        changes = algorithm_changes(checkpoint["config"], self.settings())
         if checkpoint["fingerprint"] != self.fingerprint:
             changes.append(f"the frozen weights of model.name={self.config.model.name}")
         if changes and not self.config.allow_changes:
@@ -147,6 +161,10 @@ class Stage(LightningModule, Generic[Config]):
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
         """Load a checkpoint's weights, which are all the trained ones and no others."""
         load_trained_state(self, state_dict)
+
+    def _adamw_options(self) -> dict[str, Any]:
+        optim = self.config.optim
+        return {"betas": optim.betas or self.config.default_betas, "weight_decay": optim.weight_decay}
 
     def _check_trainer(self) -> None:
         trainer, hardware = self.trainer, self.config.hardware

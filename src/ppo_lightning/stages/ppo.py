@@ -1,5 +1,6 @@
 """Actor-critic PPO."""
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -29,6 +30,8 @@ from ppo_lightning.seeding import derive_seed
 from ppo_lightning.stages.base import Stage
 from ppo_lightning.stages.ppo_metrics import Means, completion_metrics, rollout_metrics, validation_metrics
 
+log = logging.getLogger(__name__)
+
 
 class PPOModule(Stage[PPOConfig]):
     """Raises a reward, at a price for each nat of KL from the starting model. A step is a rollout and its updates.
@@ -43,6 +46,8 @@ class PPOModule(Stage[PPOConfig]):
         self._own_reward = None if reward is None else RewardTerms.of(reward)
         self.kl_controller = KLController(config.ppo.kl.coef, config.ppo.kl.target, config.ppo.kl.horizon)
         self.reward_moments = RunningMoments()
+        for note in config.idle_settings():
+            log.warning("%s", note)
 
     def training_step(self, prompts: Sequence[Prompt]) -> dict[str, Any]:
         self.means, stopwatch, kl_coef = Means(), Stopwatch(self.device), self.kl_controller.coef
@@ -177,7 +182,10 @@ class PPOModule(Stage[PPOConfig]):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
-        if self.kl_controller.target is not None:
+        if (
+            self.kl_controller.target is not None
+            and checkpoint["config"]["ppo"]["kl"]["coef"] == self.config.ppo.kl.coef
+        ):
             self.kl_controller.coef = checkpoint["kl_coef"]
 
     def _seeds(self, rows: range, occasion: int | str) -> list[int]:
