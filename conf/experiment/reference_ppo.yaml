@@ -1,5 +1,5 @@
 # @package _global_
-# Answer more like the references. For maths: reward=number reward.column=ans reward.partial=true.
+# Answer more like the references. For maths: data.columns.prompt=original_text reward=number reward.column=ans reward.partial=true.
 defaults:
   - override /stage: ppo
   - override /adapter: lora

@@ -1,9 +1,8 @@
 # @package _global_
+# The learning rate follows the model's width: see optim.lr.
 defaults:
   - override /adapter: lora
 
 model:
   name: huggyllama/llama-13b
   dtype: bfloat16
-optim:
-  lr: 4.0e-5

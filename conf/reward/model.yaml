@@ -2,7 +2,7 @@ kind: model
 name: null
 label: null
 label_column: null
-output: probability
+output: null
 reads: both
 quantization: null
 trust_remote_code: false

@@ -1,5 +1,5 @@
 kind: number
 column: null
-tolerance: 0.0001
+tolerance: null
 partial: false
 weight: 1.0

@@ -2,7 +2,7 @@ kind: sentiment
 name: distilbert/distilbert-base-uncased-finetuned-sst-2-english
 label: null
 label_column: null
-output: probability
+output: null
 reads: both
 quantization: null
 trust_remote_code: false

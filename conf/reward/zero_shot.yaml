@@ -2,7 +2,7 @@ kind: zero_shot
 name: facebook/bart-large-mnli
 label: null
 label_column: null
-output: probability
+output: null
 reads: both
 labels: []
 hypothesis: This text is about {}.

@@ -13,6 +13,7 @@ from transformers.utils import cached_file
 from ppo_lightning.config.groups import ModelSettings
 from ppo_lightning.config.rewards import ModelTerm
 from ppo_lightning.errors import UserError, first_line
+from ppo_lightning.origins import as_it_was
 
 # These count positions from 2, so their context is that much shorter than their table of positions.
 OFFSET_POSITIONS = {"camembert", "longformer", "mpnet", "roberta", "xlm-roberta"}
@@ -112,5 +113,6 @@ def locate(name: str, key: str = "model.name", trusted: bool = False) -> Source:
     source = Source(key, name, trusted=trusted)
     if adapter_config := source.file("adapter_config.json"):
         adapter = json.loads(adapter_config.read_bytes())
-        return Source(key, adapter["base_model_name_or_path"], name, trusted, adapter.get("num_virtual_tokens") or 0)
+        base = as_it_was(adapter["base_model_name_or_path"], name)
+        return Source(key, base, name, trusted, adapter.get("num_virtual_tokens") or 0)
     return source

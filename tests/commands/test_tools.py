@@ -71,6 +71,7 @@ def test_export_writes_an_adapter_with_a_card_that_says_how_it_was_trained(comma
     command("export", "run=run/checkpoints/last.ckpt", "merged=false")
     card = Path("run/export/README.md").read_text()
     assert all(text in card for text in ("trained by PPO", "for 2 steps", "coef: 0.125", "val/reward", "prompts.jsonl"))
+    assert str(Path.cwd()) not in card
     assert AutoPeftModelForCausalLM.from_pretrained("run/export").peft_config["default"].r == 16
     assert "already exists" in command("export", "run=run", "output_dir=run/model", fails=True).err
 
@@ -122,3 +123,21 @@ def test_evaluate_shows_the_gain_and_each_term_with_intervals(command, ppo_job, 
 @pytest.mark.parametrize("name", ["train", "preview", "generate", "chat", "export", "evaluate"])
 def test_help_lists_the_settings(command, name):
     assert "Settings, changed as key.subkey=value" in command(name, "--help").out
+
+
+def test_preview_names_the_files_and_columns_that_it_leaves_out_and_a_missing_space(command, model):
+    Path("set").mkdir()
+    for name in ("how_to_train_dogs", "cats"):
+        write_jsonl(Path(f"set/{name}.jsonl"), [{"prompt": "it is", "completion": "good", "topic": "a"}])
+    out = command("preview", "stage=sft", f"model.name={model()}", "data.train=set").out
+    assert all(text in out for text in ("this split: cats.jsonl", "does not see: topic", "1 have no space"))
+
+
+def test_evaluate_never_calls_a_trained_prompt_held_out(command, ppo_job, prompts):
+    command("train", *ppo_job, "output_dir=run", "max_steps=1", "data.val_size=2")
+    assert "on 2 held-out" in command("evaluate", "run=run", "data.val_size=4").err
+    Path(prompts).write_text(Path(prompts).read_text() + '{"prompt": "a plot"}')
+    assert "has other rows" in command("evaluate", "run=run", fails=True).err
+    assert "already exists" in command("evaluate", "run=run", "output_dir=.", fails=True).err
+    Path("config.yaml").write_text("- a list")
+    assert "not a run folder" in command("evaluate", "run=.", fails=True).err

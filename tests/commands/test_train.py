@@ -13,6 +13,7 @@ from peft import AutoPeftModelForCausalLM
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from ppo_lightning import PPOConfig
 from ppo_lightning.callbacks.checkpoints import AtomicIO
 from ppo_lightning.callbacks.run_folder import RunFolder
 from ppo_lightning.files import remove
@@ -156,7 +157,7 @@ def test_large_presets_train_a_tiny_llama_with_lora_over_bf16(command, ppo_job, 
     )
     config = yaml.safe_load(Path("run/config.yaml").read_text())
     assert (config["adapter"]["kind"], config["model"]["dtype"]) == ("lora", "bfloat16")
-    assert 1e-5 < config["optim"]["lr"] < 1e-4
+    assert config["optim"]["lr"] > 0 and 3e-5 < PPOConfig().learning_rate(width=4096) < 1e-4
     assert all(weight.abs().sum() > 0 for name, weight in checkpoint("run")["state_dict"].items() if "lora_B" in name)
 
 
@@ -206,3 +207,15 @@ def test_setting_without_effect_is_pointed_out_and_a_stop_can_be_a_line_break(co
     result = command("train", *ppo_job, "ppo.kl.stop=0.1", r"sampling.stop=\n", "max_steps=1", "output_dir=run")
     assert "ppo.kl.stop acts from a step's second update on" in result.err
     assert checkpoint("run")["config"]["sampling"]["stop"] == ["\n"]
+
+
+def test_checkpoint_whose_tensors_are_laid_out_otherwise_resumes_alike(command, ppo_job):
+    job = [*ppo_job, "adapter=none", "resume=auto"]
+    command("train", *job, "output_dir=whole", "max_steps=2")
+    command("train", *job, "output_dir=run", "max_steps=1")
+    saved = checkpoint("run")
+    for state in saved["optimizer_states"][0]["state"].values():
+        state |= {name: value.contiguous() for name, value in state.items()}
+    torch.save(saved, "run/checkpoints/last.ckpt")
+    command("train", *job, "output_dir=run", "max_steps=2")
+    torch.testing.assert_close(checkpoint("run")["state_dict"], checkpoint("whole")["state_dict"], rtol=0, atol=0)

@@ -1,9 +1,12 @@
 import pytest
 
 from ppo_lightning.config.groups import DataSettings
+from ppo_lightning.data.conversations import as_messages
 from ppo_lightning.data.layouts import Layout
 from ppo_lightning.data.rows import Row
 from ppo_lightning.errors import UserError
+
+SYSTEM = {"role": "system", "content": "s"}
 
 
 def turns(*texts):
@@ -27,6 +30,12 @@ def parse(part, fields, **settings):
         ({"conversations": [{"from": "human", "value": "a"}, {"from": "gpt", "value": "b"}]}, turns("a"), "b"),
         ({"messages": turns("a", "b", "c", "d")}, turns("a", "b", "c"), "d"),
         ({"prompt": turns("a"), "completion": turns("a", "b")[1:]}, turns("a"), "b"),
+        ({"instruction": "a", "context": "x", "response": "b"}, "a\n\nx", "b"),
+        ({"instruction": "a", "input": float("nan"), "output": "b"}, "a", "b"),
+        ({"system": "s", "question": "a", "answer": "b"}, [SYSTEM, *turns("a")], "b"),
+        ({"system": "s", "messages": turns("a", "b")}, [SYSTEM, *turns("a")], "b"),
+        ({"messages": turns("a"), "answer": "b"}, turns("a"), "b"),
+        ({"prompt": "it is", "text": "it is good"}, "it is", " good"),
     ],
 )
 def test_layout_is_recognised_without_options(fields, prompt, completion):
@@ -41,6 +50,8 @@ TRANSCRIPT = "Human: a\n\nAssistant: b\n\nHuman: c\n\nAssistant:"
     ("fields", "prompt", "sides"),
     [
         ({"prompt": "a", "chosen": "yes", "rejected": "no"}, "a", ("yes", "no")),
+        ({"prompt": "it is", "chosen": "it is good", "rejected": "it is bad"}, "it is", (" good", " bad")),
+        ({"prompt": "a", "chosen": "apple", "rejected": "ant"}, "a", ("apple", "ant")),
         ({"chosen": "it is good", "rejected": "it is gone"}, "it is", (" good", " gone")),
         ({"chosen": TRANSCRIPT + " I do", "rejected": TRANSCRIPT + " I don't"}, TRANSCRIPT, (" I do", " I don't")),
         ({"chosen": turns("a", "yes"), "rejected": turns("a", "no")}, turns("a"), ("yes", "no")),
@@ -51,7 +62,10 @@ def test_pair_is_split_into_its_prompt_and_two_completions(fields, prompt, sides
     assert (record.prompt, (record.completion, record.rejected.completion)) == (prompt, sides)
 
 
-@pytest.mark.parametrize(("cell", "score"), [(1, 1), (" 2.5", 2.5), ("−0,75", -0.75), ("1e-1", 0.1), ("", None)])
+@pytest.mark.parametrize(
+    ("cell", "score"),
+    [(1, 1), (" 2.5", 2.5), ("−0,75", -0.75), ("1e-1", 0.1), ("", None), ("TRUE", 1), (float("nan"), None)],
+)
 def test_score_may_be_a_string_and_needs_no_prompt(cell, score):
     record = parse("judgement", {"text": "a", "reward": cell})
     assert (record.prompt, record.completion, record.score) == ("", "a", score)
@@ -88,3 +102,22 @@ def test_template_leaves_the_datas_own_braces_as_text():
 def test_template_is_sandboxed():
     with pytest.raises(UserError, match="unsafe"):
         parse("prompt", {"topic": "a"}, template="{{ topic.__class__.__mro__ }}")
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"prompt": '[{"role": "user", "content": "a"}]', "completion": "b"}, "messages written out as text"),
+        ({"prompt": "a", "answer": ["b", "c"]}, r"data.columns.completion=answer\.0"),
+        ({"prompt": {"0": "a"}, "answer": {"0": "b"}}, 'orient="records"'),
+        ({"messages": [{"role": "assistant", "content": "", "tool_calls": [{}]}]}, "has tool calls"),
+    ],
+)
+def test_cell_that_would_be_misread_is_refused(fields, message):
+    with pytest.raises(UserError, match=message):
+        parse("exchange", fields)
+
+
+@pytest.mark.parametrize("gap", ["\n", "\n\n"])
+def test_transcript_becomes_messages(gap):
+    assert as_messages(TRANSCRIPT.replace("\n\n", gap)) == turns("a", "b", "c")

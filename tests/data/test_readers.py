@@ -110,3 +110,22 @@ def test_hub_data_set_is_read_by_split(monkeypatch, tmp_path):
     assert [row.fields for row in read_rows("owner/set", "data.train", KNOWN)] == ROWS
     assert [row.where for row in read_rows("owner/set", "data.val", KNOWN)] == ["owner/set:validation, row 1"]
     assert len(list(read_rows("owner/set:validation", "data.train", KNOWN))) == 1
+
+
+def test_folder_never_gives_the_files_of_another_split():
+    Path("set").mkdir()
+    Path("set/test.txt").write_text("held")
+    with pytest.raises(UserError, match="only files of another split"):
+        list(read_rows("set", "data.train", KNOWN))
+    Path("set/data.txt").write_text("kept")
+    assert [row.fields for row in read_rows("set", "data.train", KNOWN)] == [{"text": "kept"}]
+
+
+def test_line_may_be_a_bare_list_of_messages():
+    turns = [{"role": "user", "content": "a"}]
+    assert read("a.jsonl", f"{json.dumps(turns)}\n" * 2) == [{"messages": turns}] * 2
+
+
+def test_rows_of_an_array_on_one_line_are_numbered():
+    Path("a.json").write_text(json.dumps(ROWS))
+    assert [row.where for row in read_rows("a.json", "data.train", KNOWN)][1] == "a.json, line 1, item 2"

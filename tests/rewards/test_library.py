@@ -1,5 +1,6 @@
 import typing
 from dataclasses import fields
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from ppo_lightning.data.layouts import Record
 from ppo_lightning.data.rows import Row
 from ppo_lightning.errors import UserError
 from ppo_lightning.rewards.numbers import last_number
-from tests.helpers import ROOT
+from tests.helpers import ROOT, write_jsonl
 from tests.rewards.test_rewards import build, standalone
 
 NLI = ("contradiction", "neutral", "entailment")
@@ -106,6 +107,11 @@ def test_simhash_ranks_texts_by_likeness_with_or_without_spaces(reference, near,
         ("答案是１２，345个", 345),
         ("1.5e3", 1500),
         ("(12)", 12),
+        ("12 m²", 12),
+        ("12 cm^2", 12),
+        ("1{,}000", 1000),
+        ("10 000", 10000),
+        ("done...5", 5),
         ("1/0", None),
         ("9" * 400, None),
         ("__import__('os').getpid()", None),
@@ -194,3 +200,25 @@ def test_local_judge_without_a_clear_score_stops_the_run_unless_given_one(model)
 def test_each_kind_has_a_preset_with_all_its_keys(schema):
     preset = yaml.safe_load((ROOT / "conf" / "reward" / f"{schema.kind}.yaml").read_text())
     assert preset.keys() == {field.name for field in fields(schema)}
+
+
+def test_large_integers_must_agree_exactly():
+    assert scores({"kind": "number", "column": "to"}, ["100001", "100000.0"], to=["100000"] * 2) == [0, 1]
+
+
+def test_one_output_is_the_reward_unless_its_probability_is_asked_for(model):
+    settings = {"kind": "model", "name": model("bert", labels=("score",))}
+    expected = torch.tensor(scores(settings, ["a cat"])).sigmoid().tolist()
+    assert scores(settings | {"output": "probability"}, ["a cat"]) == pytest.approx(expected)
+
+
+def test_error_in_a_term_names_its_own_key():
+    with pytest.raises(UserError, match=r"reward\.terms\.mine\.name=\./gone"):
+        build(kind="sum", terms={"mine": {"kind": "model", "name": "./gone"}})
+
+
+def test_row_without_a_reference_is_found_before_training(command, ppo_job):
+    rows = [{"prompt": f"a {n}", "answer": "none" if n == 99 else "1"} for n in range(100)]
+    job = [ppo_job[0], f"data.train={write_jsonl(Path('rows.jsonl'), rows)}", "reward=number", "reward.column=answer"]
+    assert "line 100: answer holds no number" in command("train", *job, "output_dir=run", fails=True).err
+    assert not Path("run").exists()

@@ -45,6 +45,13 @@ def job(server, tmp_path):
         ("Score: 4/10", None),
         ("Score: 3 or 4", None),
         ("3,5", None),
+        ("4\nIt is clear and right.", 4),
+        ("评分4分", 4),
+        ("<think>Perhaps 2, or 3.</think>4", 4),
+        ("<think>The score is 2", None),
+        ("As GPT-4", None),
+        ("1. The reply answers the", None),
+        ("It has 2 faults, and so I would", None),
     ],
 )
 def test_only_a_clear_score_is_read(reply, score):
@@ -152,3 +159,32 @@ def test_judge_at_an_endpoint_is_a_reward_and_its_key_stays_out_of_the_run(comma
 )
 def test_key_in_the_config_is_refused_without_being_repeated(command, job, setting):
     assert "sk-secret" not in command("label", *job, setting, fails=True).err
+
+
+def test_row_that_the_server_refuses_stays_unscored_unless_it_refuses_all(command, server, job):
+    server.answer = lambda request: 400
+    assert "Error code: 400" in command("label", *job, fails=True).err
+    server.answer = lambda request: 413 if said(request) == "0" else said(request)
+    assert "1 refused" in command("label", *job).err
+    assert [row["score"] for row in read_jsonl("rows_labelled.jsonl")][:3] == [None, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("endpoint.url=http://127.0.0.1:port/v1", "must be like"),
+        ("endpoint.key_variable=NO_SUCH_KEY", "which is empty"),
+        ("endpoint.api_key=a", "never a setting"),
+        ("hardware.max_rows=2", "does nothing"),
+        ("data.train=log.csv", "one message of a chat log"),
+    ],
+)
+def test_mistake_in_labelling_costs_no_request(command, server, job, setting, message):
+    Path("log.csv").write_text("role,text\nuser,a\nassistant,b\n")
+    assert message in command("label", *job, setting, fails=True).err and not server.requests
+
+
+def test_dialogues_that_are_all_empty_are_an_error(command, server):
+    server.answer = lambda request: ""
+    assert "Every dialogue ended" in command("dialogues", f"endpoint.url={server.url}", fails=True).err
+    assert not snapshot(".")

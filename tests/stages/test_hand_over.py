@@ -65,3 +65,25 @@ def test_reward_model_on_an_sft_adapter_scores_alike_after_export(command, model
         assert "Set merged=true" in command("export", "run=rm", "merged=false", fails=True).err
     errors = as_ppo_scores("rm", SCORED).total - torch.tensor([0.0, 1] * 3)
     assert errors.square().mean().item() == pytest.approx(loss, rel=1e-3)
+
+
+def test_resuming_an_sft_run_does_not_change_the_runs_over_it(command, model, ppo_job, prompts):
+    sft = ["stage=sft", f"model.name={model()}", "data.max_length=40", "data.val_size=0", "data.chat_template=false"]
+    command("train", *sft, "optim.lr=1e-2", "max_steps=1", "output_dir=sft")
+    command("train", *ppo_job, "model.name=sft", "optim.lr=0", "max_steps=1", "output_dir=ppo")
+    before = logprobs("ppo")
+    assert "kept as sft/model_step_1" in command("train", "resume=sft", "max_steps=3", "output_dir=sft").err
+    assert torch.equal(logprobs("ppo"), before) and not torch.allclose(logprobs("sft"), before, atol=0.01)
+    command("evaluate", "run=ppo", f"data.val={prompts}")
+    kl = json.loads(Path("ppo/evaluation/evaluation.json").read_text())["metrics"]["kl"]["run"]["value"]
+    assert kl == pytest.approx(0, abs=1e-4)
+    warned = command("train", *ppo_job, "model.name=sft", "data.chat_template=true", "max_steps=1").err
+    assert "was trained with data.chat_template=false" in warned
+    Path("sft/model_step_1").rename("elsewhere")
+    assert "has other weights" in command("generate", "run=ppo", f"data.train={prompts}", fails=True).err
+
+
+def test_reward_model_of_bare_texts_gets_bare_texts_although_its_tokenizer_can_chat(command, model):
+    data = write_jsonl(Path("rows.jsonl"), [{"text": "a cat", "score": 1}, {"text": "a dog", "score": 0}])
+    command("train", "stage=reward", f"model.name={model(chat=True)}", f"data.train={data}", "output_dir=rm")
+    assert json.loads(Path("rm/model/reward_model.json").read_text())["text_format"]["chat"] is False

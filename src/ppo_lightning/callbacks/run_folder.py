@@ -3,7 +3,7 @@
 import json
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import gettempdir
 from typing import Any
@@ -77,8 +77,15 @@ class RunFolder:
 
     def checkpoint_of_model(self) -> Path:
         """Return the checkpoint that `model/` was exported from or, if the run is unfinished, the last."""
-        summary = json.loads(self.summary.read_bytes()) if self.summary.exists() else None
+        summary = self._read_summary()
         return self.best if summary and summary["model_step"] != summary["steps"] else self.last
+
+    def set_model_aside(self, new_step: int) -> Path | None:
+        """Keep a `model/` of another step, since later runs may lie over it. Return where it now is."""
+        if not (summary := self._read_summary()) or summary["model_step"] == new_step or not self.model.exists():
+            return None
+        kept = self.path / f"model_step_{summary['model_step']}"
+        return None if kept.exists() else self.model.rename(kept)
 
     def begin(self, config: dict[str, Any], step: int, earlier: "RunFolder | None") -> None:
         """Record the config, and make the logs those of the `earlier` folder up to `step`."""
@@ -93,9 +100,13 @@ class RunFolder:
             shutil.copytree(earlier.tensorboard, self.tensorboard)
 
     def read_config(self) -> dict[str, Any]:
-        if not self.config.is_file():
-            raise UserError(f"{self.path} is not a run folder: it has no config.yaml. Give a run's output_dir.")
-        return yaml.safe_load(self.config.read_bytes())
+        with suppress(OSError, yaml.YAMLError):
+            if isinstance(config := yaml.safe_load(self.config.read_bytes()), dict) and {"stage", "optim"} < {*config}:
+                return config
+        raise UserError(f"{self.path} is not a run folder: it has no config.yaml of a run. Give a run's output_dir.")
+
+    def _read_summary(self) -> dict[str, Any] | None:
+        return json.loads(self.summary.read_bytes()) if self.summary.exists() else None
 
 
 def find_checkpoint(name: str, key: str) -> Path:

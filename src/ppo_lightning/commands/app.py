@@ -2,54 +2,29 @@
 
 import logging
 import os
-import re
 import sys
 import warnings
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import MISSING, asdict, fields, is_dataclass
-from difflib import get_close_matches
+from dataclasses import MISSING, fields
 from io import TextIOWrapper
 from pathlib import Path
 from typing import Any, TypeVar
 
 import hydra
-from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from ppo_lightning.config.base import flatten, parse
-from ppo_lightning.config.commands import (
-    ChatConfig,
-    DialoguesConfig,
-    EvaluateConfig,
-    ExportConfig,
-    GenerateConfig,
-    LabelConfig,
-)
-from ppo_lightning.config.run import RunSettings
-from ppo_lightning.config.stages import STAGE_CONFIGS
-from ppo_lightning.errors import UserError, first_line
+from ppo_lightning.commands.mistakes import explain, is_out_of_memory
+from ppo_lightning.commands.schemas import CONF, default_of, register_schemas
+from ppo_lightning.config.base import parse
+from ppo_lightning.config.commands import ChatConfig, GenerateConfig
+from ppo_lightning.errors import UserError
 from ppo_lightning.terminal import TerminalHandler, printable, stderr
 
-_PACKAGE = Path(__file__).resolve().parent.parent
-CONF = _PACKAGE / "conf" if (_PACKAGE / "conf" / "train.yaml").exists() else _PACKAGE.parent.parent / "conf"
-
-SCHEMAS: dict[str, tuple[type, ...]] = {
-    **{stage: (RunSettings, config) for stage, config in STAGE_CONFIGS.items()},
-    "chat": (ChatConfig,),
-    "evaluate": (EvaluateConfig,),
-    "export": (ExportConfig,),
-    "generate": (GenerateConfig,),
-    "label": (LabelConfig,),
-    "dialogues": (DialoguesConfig,),
-}
-
-BY_KIND = ("adapter", "critic", "reward")
-"""Groups whose keys depend on their kind, and so come from their own files."""
 TRAINING_ONLY = ("adapter", "optim", "hardware.activation_checkpointing")
 BEYOND_ROWS = tuple(
     f"data.{key}"
@@ -94,10 +69,10 @@ def _plain_errors(command: str) -> Iterator[None]:
         yield
     except Exception as error:
         is_expected = isinstance(error, UserError | HydraException | OmegaConfBaseException | OSError)
-        if os.environ.get("PPO_LIGHTNING_TRACEBACK") or not (is_expected or _is_out_of_memory(error)):
+        if os.environ.get("PPO_LIGHTNING_TRACEBACK") or not (is_expected or is_out_of_memory(error)):
             raise
         if not isinstance(error, BrokenPipeError):
-            stderr.print(printable(f"Error: {_explain(error, command)}"))
+            stderr.print(printable(f"Error: {explain(error, command)}"))
         sys.exit(1)
     except KeyboardInterrupt:
         sys.exit(130)
@@ -119,9 +94,17 @@ def parse_tool(schema: type[T], values: Values, given: Collection[str], unused: 
     for key in given:
         if any(f"{key}.".startswith(f"{name}.") for name in (*TRAINING_ONLY, *unused)):
             raise UserError(f"{key} does nothing in this command. Remove it.")
-    required = {field.name for field in fields(schema) if _default(field) is MISSING}  # type: ignore[arg-type]
+    required = {field.name for field in fields(schema) if default_of(field) is MISSING}  # type: ignore[arg-type]
     absent = {key for key in required if values.get(key) is None}
     return parse(schema, {key: value for key, value in values.items() if key not in {*TRAINING_ONLY, *absent}})
+
+
+def name_run_as_model(config: ChatConfig | GenerateConfig, given: Collection[str]) -> None:
+    if config.run and {"model", "model.name"} & {*given}:
+        raise UserError("run and model both name a model. Give one of them.")
+    if config.run and not Path(config.run).expanduser().is_dir():
+        raise UserError(f"run={config.run} is not a folder. Give a run's output_dir.")
+    config.model.name = config.run or config.model.name
 
 
 def take(values: Values, schema: type[T]) -> T:
@@ -144,66 +127,6 @@ def over_run(trained: Values, values: Values, given: list[str], inherited: Colle
                 target, source = target.setdefault(part, {}), source[part]
             target[name] = source[name]
     return merged
-
-
-def register_schemas() -> None:
-    """Give Hydra each schema's keys and defaults. Types are checked afterwards, by the schema itself."""
-    store = ConfigStore.instance()
-    for name, schemas in SCHEMAS.items():
-        store.store(name, _defaults(schemas), group="hydra/schema", package="_global_")
-    OmegaConf.register_new_resolver(
-        "folder", lambda given, default: str(Path(str(given or default)).expanduser()), replace=True
-    )
-
-
-def _defaults(schemas: tuple[type, ...]) -> Values:
-    defaults = {f.name: _default(f) for schema in schemas for f in fields(schema) if f.name not in BY_KIND}
-    plain = {key: asdict(value) if is_dataclass(value) else value for key, value in defaults.items()}  # type: ignore[arg-type]
-    return {key: None if value is MISSING else value for key, value in plain.items()}
-
-
-def _default(field: Any) -> Any:
-    return field.default if field.default_factory is MISSING else field.default_factory()
-
-
-def _is_out_of_memory(error: Exception) -> bool:
-    return isinstance(error, MemoryError) or bool(re.search("out of memory|can't allocate memory", str(error)))
-
-
-def _explain(error: Exception, command: str) -> str:
-    if isinstance(error, UserError):
-        return str(error)
-    if _is_out_of_memory(error):
-        return (
-            "The device ran out of memory. Lower hardware.max_tokens and hardware.max_rows, or set "
-            "hardware.activation_checkpointing=true, adapter=lora or model.quantization=nf4."
-        )
-    if isinstance(error, OverrideParseException):
-        return f"""Cannot read {error.override}. Quote a value with commas or braces twice: "key='value'"."""
-    if isinstance(error, MissingConfigException) and error.options is not None:
-        group, _, option = str(error.missing_cfg_file).partition("/")
-        presets = ", ".join(sorted(path.stem for path in (CONF / group).glob("*.yaml")))
-        other = {"model": "model.name", "data": "data.train", "reward": "reward=model reward.name"}.get(group)
-        return f"There is no {group}={option}. Choose one of: {presets}." + (
-            f" Or set {other}={option}." if other else ""
-        )
-    if isinstance(error, OSError) and not isinstance(error, HydraException):
-        return f"{error}. Check the path, its permissions and the free space."
-    if unknown := re.match(r"Could not override '(.+?)'", str(error)):
-        return _unknown_key(unknown[1], command)
-    return f"{first_line(error)} See --help."
-
-
-def _unknown_key(key: str, command: str) -> str:
-    keys = {name: flatten(_defaults(schemas)) for name, schemas in SCHEMAS.items()}
-    if command in ("train", "preview") and (stages := [f"stage={s}" for s in STAGE_CONFIGS if key in keys[s]]):
-        return f"{key} is a setting only of {' and '.join(stages)}. Remove it, or change the stage."
-    if (group := key.partition(".")[0]) in BY_KIND and group != key:
-        files = sorted((CONF / group).glob("*.yaml"))
-        kinds = [f"{group}={path.stem}" for path in files if key.split(".")[1] in OmegaConf.load(path)]
-        return f"{key} is not a setting of this {group}. " + (f"Set {' or '.join(kinds)}." if kinds else "See --help.")
-    close = get_close_matches(key, keys.get(command) or {k: 0 for stage in STAGE_CONFIGS for k in keys[stage]}, n=1)
-    return f"{key} is not a setting. " + (f"Did you mean {close[0]}?" if close else "--help lists the settings.")
 
 
 def _quieten_libraries() -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from ppo_lightning.commands.app import Values, parse_tool, run_command
+from ppo_lightning.commands.app import Values, name_run_as_model, parse_tool, run_command
 from ppo_lightning.config.commands import ChatConfig
 from ppo_lightning.data.conversations import message
 from ppo_lightning.errors import UserError
@@ -25,8 +25,7 @@ def main() -> None:
 
 def _chat(values: Values, given: list[str]) -> None:
     config = parse_tool(ChatConfig, values, given, unused=("hardware.max_rows",))
-    if config.run and {"model", "model.name"} & {*given}:
-        raise UserError("run and model both name a model. Give one of them.")
+    name_run_as_model(config, given)
     if config.system and not config.chat_template:
         raise UserError("system needs a conversation. Remove it, or chat_template=false.")
     sampler = _load(config)
@@ -44,15 +43,15 @@ def _chat(values: Values, given: list[str]) -> None:
                 reply += piece
                 print(printable(piece), end="", flush=True)
         print(flush=True)
-        history.append(message("assistant", reply))
+        history.append(message("assistant", reply.strip()))
 
 
 def _load(config: ChatConfig) -> "Sampler":
     from ppo_lightning.commands.devices import inference_placement
-    from ppo_lightning.pretrained import locate, locate_model
+    from ppo_lightning.pretrained import locate_model
     from ppo_lightning.speakers.local import chat_sampler
 
-    source = locate(config.run, "run", config.model.trust_remote_code) if config.run else locate_model(config.model)
+    source = locate_model(config.model)
     return chat_sampler(
         source, inference_placement(config.model, config.hardware), config.sampling, 1, config.chat_template
     )

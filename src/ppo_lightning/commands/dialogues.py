@@ -1,5 +1,6 @@
 """`ppo-dialogues`"""
 
+import logging
 from dataclasses import replace
 from itertools import islice
 
@@ -14,13 +15,18 @@ from ppo_lightning.errors import UserError
 from ppo_lightning.files import write_rows
 from ppo_lightning.terminal import printable, stdout
 
+log = logging.getLogger(__name__)
+
 
 def main() -> None:
     run_command("dialogues", _dialogues)
 
 
 def _dialogues(values: Values, given: list[str]) -> None:
-    config = parse_tool(DialoguesConfig, values, given, unused=BEYOND_ROWS)
+    is_remote = bool(
+        values["endpoint"]["url"] and (values["person"]["endpoint"]["url"] or not values["person"]["name"])
+    )
+    config = parse_tool(DialoguesConfig, values, given, unused=(*BEYOND_ROWS, *["hardware"] * is_remote))
     if config.person.name is None and config.person.endpoint != EndpointSettings():
         raise UserError("person.endpoint needs the name of a model there. Set person.name.")
     output, openings = new_data_file(config.output, None, "dialogues"), _openings(config)
@@ -32,10 +38,15 @@ def _dialogues(values: Values, given: list[str]) -> None:
     how = config.sampling, inference_placement(config.model, config.hardware), config.hardware.max_rows
     person = assistant = open_speaker(config.model, config.endpoint, *how)
     if name := config.person.name:
+        if config.endpoint.url and not config.person.endpoint.url:
+            log.info("The person, %s, is loaded here. To ask a server for it, set person.endpoint.url.", name)
         model = ModelSettings(name=name) if config.person.endpoint.url else replace(config.model, name=name)
         person = open_speaker(model, config.person.endpoint, *how, group="person")
     with journal_for(output) as journal:
-        write_rows(output, rows := Dialogues(config, person, assistant, journal).hold(openings))
+        if rows := Dialogues(config, person, assistant, journal).hold(openings):
+            write_rows(output, rows)
+    if not rows:
+        raise UserError("Every dialogue ended at an empty reply. Raise sampling.max_new_tokens, or use another model.")
     stdout.print(printable(f"Wrote {len(rows):,} turns of {config.dialogues:,} dialogues to {output}"))
 
 

@@ -1,7 +1,8 @@
 """`ppo-evaluate`"""
 
 import logging
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from typing import TYPE_CHECKING, Any
 
 from ppo_lightning.callbacks.run_folder import RunFolder
 from ppo_lightning.commands.app import Values, over_run, parse_tool, run_command
@@ -9,7 +10,11 @@ from ppo_lightning.commands.outputs import new_path
 from ppo_lightning.config.commands import EvaluateConfig
 from ppo_lightning.config.stages import FORMAT_VERSION, STAGE_CONFIGS
 from ppo_lightning.errors import UserError
+from ppo_lightning.origins import as_it_was
 from ppo_lightning.terminal import printable, stdout
+
+if TYPE_CHECKING:
+    from ppo_lightning.data.source import DataReader
 
 log = logging.getLogger(__name__)
 
@@ -30,19 +35,18 @@ def _evaluate(values: Values, given: list[str]) -> None:
 
     from ppo_lightning.commands.devices import inference_placement
     from ppo_lightning.data.source import DataReader
-    from ppo_lightning.data.split import read_items, read_split
+    from ppo_lightning.data.split import read_items
     from ppo_lightning.evaluation import report
     from ppo_lightning.evaluation.comparison import compare_models
     from ppo_lightning.pretrained import locate, locate_model
 
-    start, run = locate_model(config.model), locate(config.run, "run", config.model.trust_remote_code)
-    reader = DataReader.for_prompts(config.data, run, config.sampling.max_new_tokens)
-    if config.data.val:
-        prompts = read_items(reader, "data.val")
-    else:
-        split = read_split(reader, trained["seed"], STAGE_CONFIGS[trained["stage"]].most_held_out)
-        if not (split.held_out and (prompts := split.val)):
-            raise UserError("This run held no prompts out. Set data.val to a file of them.")
+    run = locate(config.run, "run", config.model.trust_remote_code)
+    start = locate(as_it_was(locate_model(config.model).top, run.top), trusted=run.trusted)
+    data = config.data if config.data.val else replace(config.data, val_size=trained["data"]["val_size"])
+    reader = DataReader.for_prompts(data, run, config.sampling.max_new_tokens)
+    prompts = read_items(reader, "data.val") if data.val else _held_out(reader, folder, trained)
+    if "data.val_size" in given:
+        prompts = prompts[: config.data.val_size or None]
     log.info("%s\nEvaluating on %d held-out prompts", reader.accounts[0], len(prompts))
     if config.reward is None:
         log.info("This run has no reward. To compare by one, add reward=function or reward=model.")
@@ -53,3 +57,19 @@ def _evaluate(values: Values, given: list[str]) -> None:
     report.write(output, comparison, metrics, about)
     stdout.print(report.table(metrics))
     stdout.print(printable(f"The figures, a plot and the samples side by side are in {output}"))
+
+
+def _held_out(reader: "DataReader", folder: RunFolder, trained: Values) -> list[Any]:
+    """Return the prompts that the run kept out of its training, which only its own rows can tell."""
+    from ppo_lightning.callbacks.checkpoints import read_checkpoint
+    from ppo_lightning.data.split import read_split
+
+    split = read_split(reader, trained["seed"], STAGE_CONFIGS[trained["stage"]].most_held_out)
+    if trained["data"]["val"] or not (split.held_out and split.val):
+        raise UserError("This run held no prompts out of data.train. Set data.val to a file of them.")
+    if folder.last.exists() and read_checkpoint(folder.last)["DataModule"]["fingerprint"] != split.fingerprint:
+        raise UserError(
+            f"data.train={reader.settings.train} has other rows than the run was trained on, so which of them are "
+            "held out is not known. Set data.val to the prompts to evaluate on."
+        )
+    return split.val

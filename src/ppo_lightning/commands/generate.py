@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from ppo_lightning.commands.app import Values, parse_tool, run_command
+from ppo_lightning.commands.app import Values, name_run_as_model, parse_tool, run_command
 from ppo_lightning.commands.outputs import new_data_file
 from ppo_lightning.config.commands import GenerateConfig
 from ppo_lightning.files import write_rows
@@ -25,6 +25,7 @@ def main() -> None:
 
 def _generate(values: Values, given: list[str]) -> None:
     config = parse_tool(GenerateConfig, values, given, unused=("data.val", "data.val_size", "data.every_turn"))
+    name_run_as_model(config, given)
     output = new_data_file(config.output, config.data.train, "generated")
 
     from ppo_lightning.commands.devices import inference_placement

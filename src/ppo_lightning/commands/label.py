@@ -3,6 +3,7 @@
 from ppo_lightning.commands.app import BEYOND_ROWS, Values, parse_tool, run_command
 from ppo_lightning.commands.outputs import journal_for, new_data_file
 from ppo_lightning.config.commands import LabelConfig
+from ppo_lightning.data.chat_logs import is_message
 from ppo_lightning.data.layouts import Layout, Record
 from ppo_lightning.data.readers import read_rows
 from ppo_lightning.data.rows import Row
@@ -16,7 +17,8 @@ def main() -> None:
 
 
 def _label(values: Values, given: list[str]) -> None:
-    config = parse_tool(LabelConfig, values, given, unused=BEYOND_ROWS)
+    is_remote = bool(values["endpoint"]["url"])
+    config = parse_tool(LabelConfig, values, given, unused=(*BEYOND_ROWS, *["hardware"] * is_remote))
     if not config.data.train:
         raise UserError("data.train is not set. Give the file whose rows need scores.")
     output, layout = new_data_file(config.output, config.data.train, "labelled"), Layout(config.data)
@@ -46,6 +48,8 @@ def _label(values: Values, given: list[str]) -> None:
 
 
 def _record(row: Row, layout: Layout) -> Record:
+    if is_message(row, layout.roles):
+        raise row.error("this is one message of a chat log. Give rows that each hold a prompt and its completion.")
     if layout.is_pair(row):
         raise row.error(
             "this is a pair, which has no score to fill in. To score one side, set data.columns.completion."

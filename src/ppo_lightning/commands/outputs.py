@@ -21,7 +21,7 @@ def new_path(given: str | None, default: Path, key: str) -> Path:
         numbered = (default.with_stem(f"{default.stem}_{n}") if n > 1 else default for n in range(1, sys.maxsize))
         return next(path for path in numbered if not path.exists())
     path = Path(given).expanduser()
-    if path.exists() and (path.is_file() or any(path.iterdir())):
+    if path.exists() and (path.is_file() or path.samefile(Path.cwd()) or any(path.iterdir())):
         raise UserError(f"{key}={given} already exists. Give a new name.")
     return path
 

@@ -32,6 +32,8 @@ def _preview(values: Values, given: list[str]) -> None:
     from ppo_lightning.data.source import DataReader
 
     reader = DataReader.for_stage(config)
+    if config.data.val:
+        next(reader.records("data.val"))
     records = _records(reader)
     if preview.format == "jsonl":
         sys.stdout.writelines(map(json_line, islice(records, preview.limit)))

@@ -18,6 +18,7 @@ from ppo_lightning.commands.devices import choose_accelerator, choose_precision
 from ppo_lightning.config.run import RunSettings
 from ppo_lightning.config.stages import FORMAT_VERSION, StageConfig
 from ppo_lightning.data.datamodule import DataModule
+from ppo_lightning.data.formatter import TextFormat
 from ppo_lightning.data.order import Order
 from ppo_lightning.errors import UserError
 from ppo_lightning.files import write_json
@@ -38,6 +39,10 @@ def train(config: StageConfig, run: RunSettings, folder: RunFolder) -> dict[str,
     data.setup("fit")
     if run.validation.patience and not data.split.val:
         raise UserError("validation.patience needs something to validate on. Raise data.val_size, or remove it.")
+    if config.stage != "reward":
+        _warn_of_another_format(config, data.formatter.format)
+    elif not data.split.val:
+        log.warning("Without validation, no mean and deviation are recorded. In PPO, set ppo.scale_reward=true.")
     steps = count_steps(run, config.stage, data.order)
     first_step = _resume_step(resumed, config, steps) if resumed else 0
     validation = Validation(run.validation.every, run.validation.patience)
@@ -68,6 +73,8 @@ def train(config: StageConfig, run: RunSettings, folder: RunFolder) -> dict[str,
     # PPO's reward means little without its KL, so its best step is not chosen by reward alone.
     exports_best = config.stage != "ppo" and validation.best_step and folder.best.exists()
     checkpoint = read_checkpoint(folder.best if exports_best else folder.last)
+    if kept := folder.set_model_aside(checkpoint["global_step"]):
+        log.info("The earlier model is kept as %s. Adapters that were trained over it need that folder.", kept)
     export_checkpoint(module, checkpoint, folder.model, merged=None)
     summary = {
         "format_version": FORMAT_VERSION,
@@ -90,6 +97,20 @@ def count_steps(run: RunSettings, stage: str, order: Order) -> int:
     if run.max_epochs is not None:
         return min(order.steps(run.max_epochs), run.max_steps or order.steps(run.max_epochs))
     return run.max_steps or (DEFAULT_PPO_STEPS if stage == "ppo" else order.steps(DEFAULT_EPOCHS[stage]))
+
+
+def _warn_of_another_format(config: StageConfig, now: TextFormat) -> None:
+    if not (earlier := RunFolder(config.model.name).last).is_file():
+        return
+    before = TextFormat(**read_checkpoint(earlier)["text_format"])
+    changes = [f"data.chat_template={str(before.chat).lower()}"] * (before.chat != now.chat)
+    changes += ["a data.template"] * bool(before.template and not now.template)
+    if changes:
+        log.warning(
+            "%s was trained with %s, and this run formats its prompts otherwise. Set the same, unless that is meant.",
+            config.model.name,
+            " and ".join(changes),
+        )
 
 
 def _resume_step(path: Path, config: StageConfig, steps: int) -> int:

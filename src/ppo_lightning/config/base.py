@@ -52,6 +52,8 @@ def _explain(problem: ErrorDetails, values: Any) -> str:
             return f"{key} is not a setting here. Remove it; --help lists the settings."
         case "missing":
             return f"{'.'.join([*path, str(problem['loc'][-1])])} is needed. Set it."
+        case "union_tag_not_found":
+            return f"{key} needs a kind. Set {key}.kind."
         case "value_error":
             return reason.removeprefix("Value error, ")
     return f"{key}={values!r} is not possible: it {reason.removeprefix('Input ')}."

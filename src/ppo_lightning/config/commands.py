@@ -34,6 +34,8 @@ class SamplingCommand:
 
 @settings
 class GenerateConfig(SamplingCommand):
+    run: str | None = None
+    """A run folder, in place of `model.name`."""
     data: DataSettings = field(default_factory=DataSettings)
     output: str | None = None
     """The new `.jsonl` or `.json` file. `null` is `<data.train's name>_generated.jsonl` in the working folder."""
@@ -64,7 +66,7 @@ class LabelConfig(SamplingCommand):
 @settings
 class PersonSettings:
     name: str | None = None
-    """The model that plays the person. `null` is the assistant's, at the assistant's endpoint."""
+    """The model that plays the person, loaded here unless `person.endpoint.url` is set. `null` is the assistant."""
     endpoint: EndpointSettings = field(default_factory=EndpointSettings)
     instruction: str = (
         "You are a curious person who is chatting with an assistant. Write only your own next message: "

@@ -190,7 +190,7 @@ class EndpointSettings:
     @field_validator("url")
     @classmethod
     def _holds_no_secret(cls, url: str | None) -> str | None:
-        if url is not None and not re.fullmatch(r"https?://[^@?\s]+", url):
+        if url is not None and not re.fullmatch(r"https?://([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?(/[^@?\s]*)?", url):
             raise ValueError("endpoint.url must be like https://host/v1. Put any key in the environment, not in it.")
         return url
 

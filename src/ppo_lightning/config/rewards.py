@@ -32,8 +32,8 @@ class LabelTerm(ModelTerm):
     """The class to reward, by name. Needed if there are several."""
     label_column: str | None = None
     """In place of `label`: the column that names each row's class."""
-    output: Literal["probability", "logit"] = "probability"
-    """What of that class is the reward."""
+    output: Literal["probability", "logit"] | None = None
+    """What of that class is the reward. `null` is its probability or, of a model with one output, that as it is."""
     reads: Literal["both", "completion"] = "both"
     """Whether the model sees the prompt and the completion, or the completion alone."""
 
@@ -126,8 +126,8 @@ class ExactReward(ColumnTerm):
 class NumberReward(ColumnTerm):
     kind: Literal["number"] = "number"
     """1 if the completion's last number is the reference's last, else 0."""
-    tolerance: NonNegative = 1e-4
-    """The relative error that still counts as right."""
+    tolerance: NonNegative | None = None
+    """The relative error that still counts as right. `null` is 0 between two integers, and otherwise 1e-4."""
     partial: bool = False
     """Give a wrong number 1 / (1 + its relative error) halved, in place of 0."""
 

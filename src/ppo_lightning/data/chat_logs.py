@@ -16,9 +16,8 @@ def join_messages(rows: Iterator[Row], roles: Roles) -> Iterator[Row]:
     """Yield the conversations of a chat log, and any other rows as they are."""
     if (first := next(rows, None)) is None:
         return
-    speaker, rows = first_field(first.fields, *SPEAKER_KEYS), chain([first], rows)
-    is_known = isinstance(speaker, str) and (roles != Roles() or speaker.strip().lower() in SPEAKERS)
-    if not is_known or first_field(first.fields, *CONTENT_KEYS) is None:
+    rows = chain([first], rows)
+    if not is_message(first, roles):
         yield from rows
         return
     for _, thread in groupby(rows, lambda row: first_field(row.fields, *THREAD_KEYS)):
@@ -32,6 +31,12 @@ def join_messages(rows: Iterator[Row], roles: Roles) -> Iterator[Row]:
             held.append(row)
             last_role = role
         yield _conversation(held)
+
+
+def is_message(row: Row, roles: Roles) -> bool:
+    speaker = first_field(row.fields, *SPEAKER_KEYS)
+    is_known = isinstance(speaker, str) and (roles != Roles() or speaker.strip().lower() in SPEAKERS)
+    return is_known and first_field(row.fields, *CONTENT_KEYS) is not None
 
 
 def _conversation(rows: list[Row]) -> Row:

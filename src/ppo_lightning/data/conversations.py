@@ -23,7 +23,6 @@ SPEAKERS = {
 }
 SPEAKER_KEYS = ("role", "from", "speaker", "sender")
 CONTENT_KEYS = ("content", "value", "text", "message")
-TRANSCRIPT_TURN = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 
 
 def message(role: str, content: str) -> Message:
@@ -39,6 +38,8 @@ def read_messages(turns: list[Any], roles: Roles, row: Row) -> list[Message]:
         content = first_field(turn, *CONTENT_KEYS)
         if isinstance(content, list) and all(isinstance(part, dict) and "text" in part for part in content):
             content = "".join(part["text"] for part in content)
+        if first_field(turn, "tool_calls", "function_call"):
+            raise row.error("a message has tool calls, which are not read. Write them into its content as text.")
         if not isinstance(speaker, str) or not isinstance(content, str):
             raise row.error('a message is not of the form {"role": "user", "content": "text"}. Mend it.')
         if (role := speakers.get(speaker.strip().lower())) is None:
@@ -52,7 +53,7 @@ def read_messages(turns: list[Any], roles: Roles, row: Row) -> list[Message]:
 
 def is_transcript(text: Text) -> bool:
     """Tell whether `text` is a conversation written out as `Human: ...`, `Assistant: ...`."""
-    return isinstance(text, str) and text.lstrip().startswith("Human:") and "\n\nAssistant:" in text
+    return isinstance(text, str) and text.lstrip().startswith("Human:") and "\nAssistant:" in text
 
 
 def as_messages(prompt: Text) -> list[Message]:
@@ -61,7 +62,8 @@ def as_messages(prompt: Text) -> list[Message]:
         return prompt
     if not (is_transcript(prompt) and prompt.rstrip().endswith("Assistant:")):
         return [message("user", prompt)]
-    _, *parts = TRANSCRIPT_TURN.split(prompt)
+    gap = "\n\n" if "\n\nAssistant:" in prompt else "\n"
+    _, *parts = re.split(rf"(?:\A\s*|{gap})(Human|Assistant): ?", prompt)
     turns = zip(parts[:-2:2], parts[1:-2:2], strict=True)
     return [message(SPEAKERS[speaker.lower()], content) for speaker, content in turns]
 

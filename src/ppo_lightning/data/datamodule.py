@@ -56,10 +56,10 @@ class DataModule(LightningDataModule):
         return batch
 
     def state_dict(self) -> dict[str, Any]:
-        return {"fingerprint": self.split.fingerprint}
+        return {"fingerprint": self.split.fingerprint, "examples": len(self.split.train)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if state_dict["fingerprint"] != self.split.fingerprint and not self.config.allow_changes:
+        if state_dict != self.state_dict() and not self.config.allow_changes:
             raise UserError(
                 f"data.train={self.config.data.train} has other rows than the checkpoint was trained on. "
                 "Restore them, or set allow_changes=true."

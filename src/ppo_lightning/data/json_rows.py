@@ -4,16 +4,19 @@ import json
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator
+from itertools import count
 from typing import Any
 
+from ppo_lightning.data.conversations import SPEAKER_KEYS, first_field
 from ppo_lightning.data.rows import Row, plain_name
 from ppo_lightning.errors import UserError
 
 _SPACE = re.compile(r"\s*")
+_A_LIST_A_LINE = re.compile(r"\[.*\]\s*\n\s*\[")
 
 
 def read_json(text: str, file: str, known: Collection[str]) -> Iterator[Row]:
-    """Yield each object of the file. A bare string is a row with that `text`."""
+    """Yield each object of the file. A bare string is a row with that `text`, and a list one of `messages`."""
     for value, where in _Scanner(text, file).values():
         if wrapped := _wrapped_rows(value, known):
             yield from (_row(item, f"{where}, item {number}") for number, item in enumerate(wrapped, 1))
@@ -22,6 +25,8 @@ def read_json(text: str, file: str, known: Collection[str]) -> Iterator[Row]:
 
 
 def _row(value: Any, where: str) -> Row:
+    if isinstance(value, list) and value and first_field(value[0], *SPEAKER_KEYS):
+        return Row({"messages": value}, where)
     if not isinstance(value, dict | str):
         raise UserError(f'{where}: this is not a row. Write each as an object, such as {{"prompt": "..."}}.')
     return Row({"text": value} if isinstance(value, str) else value, where)
@@ -51,12 +56,14 @@ class _Scanner:
         self._advance(0)
 
     def values(self) -> Iterator[tuple[Any, str]]:
-        if not self._take("["):
+        if _A_LIST_A_LINE.match(self.text, self.position) or not self._take("["):
             while self.position < len(self.text):
                 yield self._value()
             return
+        is_one_line, numbers = "\n" not in self.text.strip(), count(1)
         while not self._take("]"):
-            yield self._value()
+            value, where = self._value()
+            yield value, f"{where}, item {next(numbers)}" if is_one_line else where
             if not self._take(",") and not self.text.startswith("]", self.position):
                 raise self._error("a comma or the closing bracket is missing")
         if self.position < len(self.text):

@@ -1,13 +1,11 @@
 """Recognising which columns hold what, and turning a row into the record that a stage needs."""
 
-import math
 import re
-import unicodedata
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ppo_lightning.config.groups import DataSettings
-from ppo_lightning.data.conversations import SPEAKER_KEYS, Message, Text, is_transcript, message, read_messages
+from ppo_lightning.data.cells import is_blank, read_history, read_score, read_text
+from ppo_lightning.data.conversations import SPEAKER_KEYS, Text, is_transcript, message, read_messages
 from ppo_lightning.data.rows import MISSING, Row, lookup, plain_name
 from ppo_lightning.data.templates import PromptTemplate
 from ppo_lightning.sequences import shared_length
@@ -49,13 +47,19 @@ class Layout:
         self.known = {name for names in (*NAMES.values(), SPEAKER_KEYS) for name in names}
         self.known |= {plain_name(part) for name in named for part in (name, name.partition(".")[0])}
         self._found: dict[tuple[str, ...], dict[str, str]] = {}
+        self._used = set(self.template.fields if self.template else ())
+
+    def unused_columns(self) -> list[str]:
+        """Return the columns of the rows so far that went into no record."""
+        used = {plain_name(part) for name in self._used for part in (name, name.partition(".")[0])}
+        return [*dict.fromkeys(name for names in self._found for name in names if plain_name(name) not in used)]
 
     def prompt(self, row: Row) -> Record:
         """Return what a policy is to continue."""
         if record := self._prompt(row):
             return record
         if self._has(row, "conversation"):
-            return self._last_turn(row, "", self._get(row, "conversation"), keep_question=True)
+            return self._conversation(row, keep_question=True)
         if self.is_pair(row):
             return self._pair(row)[0]
         if self._has(row, "text"):
@@ -66,17 +70,21 @@ class Layout:
         """Return a prompt with its completion. Of a pair, that is the chosen side."""
         record = self._prompt(row)
         if self._has(row, "completion"):
+            if record is None and self._has(row, "conversation"):
+                record = self._conversation(row, keep_question=True)
+                if record.completion and "completion" not in self.columns:
+                    return record
             if record is None and "completion" not in self.columns:
                 if not self._has(row, "text"):
                     raise self._lacks(row, "prompt")
                 record = Record(row, self._text(row, "text"))
             return self._complete(record or Record(row, ""), "completion")
         if self._has(row, "conversation"):
-            return self._last_turn(row, "", self._get(row, "conversation"))
+            return self._conversation(row)
         if self.is_pair(row):
             return self._pair(row)[0]
         if self._has(row, "text"):
-            return self._complete(record or Record(row, ""), "text")
+            return _without_echo(self._complete(record or Record(row, ""), "text"))[0]
         if record and not isinstance(whole := self._get(row, "prompt"), str) and not self.template:
             return self._last_turn(row, "", whole)
         raise self._lacks(row, "completion")
@@ -86,7 +94,7 @@ class Layout:
         if self.is_pair(row):
             chosen, rejected = self._pair(row)
             return chosen._replace(rejected=rejected)
-        score = self._score(row)
+        score = read_score(self._get(row, "score"), row)
         return self.exchange(row)._replace(score=score)
 
     def has_score(self, row: Row) -> bool:
@@ -110,24 +118,8 @@ class Layout:
             record = Record(row, chosen[:cut], asks=is_transcript(chosen))
             return record._replace(completion=chosen[cut:]), record._replace(completion=rejected[cut:])
         record = record or Record(row, "")
-        return self._complete(record, "chosen"), self._complete(record, "rejected")
-
-    def _score(self, row: Row) -> float | None:
-        """Return the row's score, or None if its cell is empty."""
-        value = self._get(row, "score")
-        if value is None or (isinstance(value, str) and not value.strip()):
-            return None
-        if isinstance(value, str):
-            value = unicodedata.normalize("NFKC", value).replace("\N{MINUS SIGN}", "-")
-        # A decimal comma, unless it could as well separate thousands.
-        has_comma = isinstance(value, str) and re.fullmatch(r"\s*-?(0,\d+|\d+,(?!\d{3}\s*$)\d+)\s*", value)
-        try:
-            score = float(value.replace(",", ".") if has_comma else value)
-        except (TypeError, ValueError, OverflowError):
-            score = math.nan
-        if not math.isfinite(score):
-            raise row.error(f"the score {value!r} is not a plain number. Write it like 1234.5, or leave it empty.")
-        return score
+        better, worse = _without_echo(self._complete(record, "chosen"), self._complete(record, "rejected"))
+        return better, worse
 
     def _prompt(self, row: Row) -> Record | None:
         if self.template:
@@ -139,16 +131,26 @@ class Layout:
             return self._last_turn(row, "", prompt, keep_question=True)
         if column in ("instruction", "user_input"):
             prompt = self._alpaca(row, prompt)
+        if column in ASKING:
+            prompt = self._under_system(row, prompt)
         return Record(row, prompt, asks=column in ASKING or is_transcript(prompt))
 
     def _alpaca(self, row: Row, instruction: str) -> Text:
-        extra, system, history = (lookup(row.fields, name) for name in ("input", "system", "history"))
-        if extra not in (MISSING, None) and str(extra).strip():
-            instruction += f"\n\n{extra}"
-        before = [message("system", system)] if isinstance(system, str) and system else []
-        if history not in (MISSING, None, "", "[]"):
-            before += _history(history, row)
-        return [*before, message("user", instruction)] if before else instruction
+        extras = (self._companion(row, name) for name in ("input", "context"))
+        instruction += "".join(f"\n\n{extra}" for extra in extras if extra is not None)
+        history = read_history(self._companion(row, "history"), row)
+        return [*history, message("user", instruction)] if history else instruction
+
+    def _under_system(self, row: Row, prompt: Text) -> Text:
+        system = self._companion(row, "system") or self._companion(row, "system_prompt")
+        turns = [message("user", prompt)] if isinstance(prompt, str) else prompt
+        if system is None or not turns or turns[0]["role"] == "system":
+            return prompt
+        return [message("system", str(system)), *turns]
+
+    def _conversation(self, row: Row, keep_question: bool = False) -> Record:
+        record = self._last_turn(row, "", self._get(row, "conversation"), keep_question)
+        return record._replace(prompt=self._under_system(row, record.prompt))
 
     def _complete(self, record: Record, part: str) -> Record:
         completion = self._text(record.row, part)
@@ -169,15 +171,18 @@ class Layout:
         return Record(row, messages[: replies[-1]], messages[replies[-1]]["content"], asks=True)
 
     def _text(self, row: Row, part: str) -> Text:
-        value = self._get(row, part)
-        if isinstance(value, list | dict):
-            return read_messages(value if isinstance(value, list) else [value], self.roles, row)
-        return "" if value is None else str(value)
+        return read_text(self._get(row, part), self._columns(row)[part], part, self.roles, row)
+
+    def _companion(self, row: Row, name: str) -> Any:
+        """Return the value of a column that a layout may have, or None."""
+        self._used.add(name)
+        return None if is_blank(value := lookup(row.fields, name)) else value
 
     def _get(self, row: Row, part: str) -> Any:
         value = lookup(row.fields, self._columns(row)[part]) if self._has(row, part) else MISSING
         if value is MISSING:
             raise self._lacks(row, part)
+        self._used.add(self._columns(row)[part])
         return value
 
     def _has(self, row: Row, part: str) -> bool:
@@ -203,16 +208,19 @@ class Layout:
         )
 
 
-def _history(history: Any, row: Row) -> Iterator[Message]:
-    if not isinstance(history, list) or any(not isinstance(pair, list) or len(pair) != 2 for pair in history):
-        raise row.error("history is not a list of [question, answer] pairs. Mend it.")
-    for question, answer in history:
-        yield from (message("user", str(question)), message("assistant", str(answer)))
+def _without_echo(*sides: Record) -> list[Record]:
+    """Take the prompt off completions that all begin with it, as in files that hold whole texts beside it."""
+    prompt = sides[0].prompt
+    if not isinstance(prompt, str) or not all(side.completion.startswith(prompt) for side in sides):
+        return list(sides)
+    rests = [side.completion.removeprefix(prompt) for side in sides]
+    splits_a_word = any(re.fullmatch("[A-Za-z0-9]{2}", prompt[-1:] + rest[:1]) for rest in rests)
+    return list(sides) if splits_a_word else [s._replace(completion=x) for s, x in zip(sides, rests, strict=True)]
 
 
 def _end_of_prompt(chosen: str, rejected: str) -> int:
     """Return where two whole texts part: after their last shared `Assistant:`, else before the word that differs."""
     shared = chosen[: shared_length(chosen, rejected)]
     if is_transcript(shared):
-        return shared.rindex("\n\nAssistant:") + len("\n\nAssistant:")
+        return shared.rindex("\nAssistant:") + len("\nAssistant:")
     return max(shared.rfind(" "), shared.rfind("\n"), 0)

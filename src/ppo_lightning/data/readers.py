@@ -37,19 +37,33 @@ def read_rows(source: str, key: str, known: Collection[str], subset: str | None 
         yield from _read_file(path, known)
 
 
+def files_left_out(source: str, key: str) -> list[str]:
+    """Return the data files in the folder `source` that are not read for `key`."""
+    if not (folder := Path(source).expanduser()).is_dir():
+        return []
+    return sorted(str(path.relative_to(folder)) for path in {*_data_files(folder)} - {*_files_in(folder, key)})
+
+
 def _files_in(folder: Path, key: str) -> list[Path]:
-    """Return a folder's data files or, if their names mark a split, those of the split that `key` asks for."""
-    words = {
-        path: re.split(r"[\W_\d]+", str(path.relative_to(folder)).lower())
+    """Return the files whose names mark the split that `key` asks for, or else those that mark no split."""
+    words = {path: re.split(r"[\W_\d]+", str(path.relative_to(folder)).lower()) for path in _data_files(folder)}
+    if not words:
+        raise UserError(f"{key}={folder} holds no data file. They end in {', '.join(SUFFIXES)}.")
+    marks = {name for names in SPLIT_NAMES.values() for name in names}
+    splits = [[path for path in words if name in words[path]] for name in SPLIT_NAMES[key]]
+    if files := next(filter(None, [*splits, [path for path in words if marks.isdisjoint(words[path])]]), None):
+        return files
+    raise UserError(f"{key}={folder} holds only files of another split, such as {min(words).name}. Name a file.")
+
+
+def _data_files(folder: Path) -> list[Path]:
+    return [
+        path
         for path in sorted(folder.rglob("*"))
         if path.suffix.lower() in SUFFIXES
         and path.stem.lower() not in ("readme", "license", "licence", "dataset_info", "dataset_infos")
         and not any(part.startswith(".") for part in path.relative_to(folder).parts)
-    }
-    if not words:
-        raise UserError(f"{key}={folder} holds no data file. They end in {', '.join(SUFFIXES)}.")
-    splits = ([path for path in words if name in words[path]] for name in SPLIT_NAMES[key])
-    return next(filter(None, splits), list(words))
+    ]
 
 
 def _read_file(path: Path, known: Collection[str]) -> Iterator[Row]:

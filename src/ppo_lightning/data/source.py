@@ -1,8 +1,8 @@
 """Reading a data source for a stage, with an account of every row."""
 
-from collections import Counter
+import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -10,38 +10,18 @@ from tqdm import tqdm
 
 from ppo_lightning.config.groups import DataSettings, PromptSettings
 from ppo_lightning.config.stages import PPOConfig, SFTConfig, StageConfig
+from ppo_lightning.data.account import Account
 from ppo_lightning.data.chat_logs import join_messages
 from ppo_lightning.data.examples import Dropped, Example, is_empty, prompt_examples, reward_examples, turns_of
 from ppo_lightning.data.formatter import Formatter
 from ppo_lightning.data.layouts import Layout, Record
-from ppo_lightning.data.readers import find_files, read_rows
+from ppo_lightning.data.readers import files_left_out, find_files, read_rows
 from ppo_lightning.data.rows import Row
 from ppo_lightning.data.supervised import sft_examples
 from ppo_lightning.errors import UserError
 from ppo_lightning.pretrained import Source, locate_model
 
-
-@dataclass
-class Account:
-    """What became of a source's rows."""
-
-    source: str
-    files: int
-    read: int = 0
-    cut: int = 0
-    split: int = 0
-    dropped: Counter[str] = field(default_factory=Counter)
-    first_dropped: dict[str, str] = field(default_factory=dict)
-    max_length: int | None = None
-
-    def __str__(self) -> str:
-        parts = [f"{self.read:,} rows read" + (f" from {self.files} files" if self.files > 1 else "")]
-        parts.append(f"{self.cut:,} cut" + (f" to {self.max_length:,} tokens" if self.cut else ""))
-        if self.split:
-            parts.append(f"{self.split:,} split into several")
-        parts.append(f"{self.dropped.total():,} dropped")
-        reasons = (f"\n  {n:,} with {why} (first: {self.first_dropped[why]})" for why, n in self.dropped.items())
-        return f"{self.source}: {', '.join(parts)}{''.join(reasons)}"
+RUN_TOGETHER = re.compile(r"[A-Za-z0-9.,:;!?][A-Za-z]")
 
 
 class DataReader:
@@ -79,12 +59,15 @@ class DataReader:
     def formatter(self) -> Formatter:
         """The format, which the first row decides together with the settings and the tokenizer."""
         first = next(self.records("data.train" if self.settings.train else "data.val"))
+        generates, settings = self._encode is not reward_examples, self.settings
+        if not generates and not first.prompt and settings.chat_template == "auto":
+            settings = replace(settings, chat_template=False)  # A scorer of bare texts gets bare texts in PPO too.
         return Formatter.choose(
             self.model.tokenizer(),
-            self.settings,
+            settings,
             prompt_room(self.model, self.new_tokens),
             asks=first.asks,
-            generates=self._encode is not reward_examples,
+            generates=generates,
             template=self.layout.template.text if self.layout.template else None,
         )
 
@@ -99,7 +82,9 @@ class DataReader:
     def examples(self, key: str) -> Iterator[tuple[Record, list[Example[Any]]]]:
         """Yield each record with its examples, which are none if it was dropped. Adds to `accounts`."""
         formatter, source = self.formatter, self._source(key)
-        account = Account(source, len(find_files(source, key)), max_length=formatter.format.max_length)
+        account = Account(
+            source, len(find_files(source, key)), files_left_out(source, key), formatter.format.max_length
+        )
         self.accounts.append(account)
         for record in tqdm(self.records(key), f"Reading {key}", unit=" rows", delay=2, mininterval=1, leave=False):
             account.read += 1
@@ -107,13 +92,15 @@ class DataReader:
                 examples = self._examples(record)
             except Dropped as reason:
                 examples = []
-                account.dropped[str(reason)] += 1
-                account.first_dropped.setdefault(str(reason), record.row.where)
+                account.drop(str(reason), record.row.where)
             except UserError as error:
                 raise record.row.error(str(error)) from None
             account.cut += any(example.cut for example in examples)
             account.split += len(examples) > 1
+            if isinstance(record.prompt, str) and not formatter.format.chat and self._encode is not prompt_examples:
+                account.unspaced += bool(RUN_TOGETHER.fullmatch(record.prompt[-1:] + record.completion[:1]))
             yield record, examples
+        account.unused_columns = self.layout.unused_columns()
         if account.dropped.total() == account.read:
             raise UserError(f"{account}\nNo row is left. Check data.columns; ppo-preview shows how rows are read.")
 

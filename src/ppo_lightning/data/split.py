@@ -15,7 +15,7 @@ class Split(NamedTuple):
     train: list[Any]
     val: list[Any]
     fingerprint: str
-    """Of the training records, so that a resumed run notices other data."""
+    """Of the rows of `data.train`, so that a resumed or evaluated run notices other data."""
 
     @property
     def held_out(self) -> bool:
@@ -35,7 +35,7 @@ def read_split(reader: DataReader, seed: int, most_held_out: int) -> Split:
         all_ranks.add(rank)
         items += [example.item for example in examples]
         ranks += [rank] * len(examples)
-        digest.update(ascii((record.row.fields, len(examples))).encode())
+        digest.update(ascii(record.row.fields).encode())
     if reader.settings.val:
         return Split(items, read_items(reader, "data.val"), digest.hexdigest())
     size = reader.settings.val_size

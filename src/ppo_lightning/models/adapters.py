@@ -100,6 +100,8 @@ def with_soft_prompt(model: PreTrainedModel, source: Source, settings: PromptSet
             raise UserError(
                 f"Training continues a soft prompt of {source.soft_tokens} tokens. Set adapter.tokens=null."
             )
+        if settings.text is not None:
+            raise UserError(f"adapter.text starts a new soft prompt, and {source.adapter} has one. Remove it.")
         soft_prompt(adapted := load_adapter(model, source)).requires_grad_()
         return adapted
     embeddings = model.get_input_embeddings()

@@ -22,7 +22,7 @@ def write_card(folder: Path, config: Mapping[str, Any], steps: int, metrics: Map
     tuned = "an adapter, to be loaded over its base model" if is_adapter else "the whole model"
     table = "".join(f"| `{name}` | {value:.4g} |\n" for name, value in metrics.items())
     # An indented block stays text whatever the settings hold.
-    settings = "".join(f"    {line}\n" for line in yaml.safe_dump(dict(config), sort_keys=False).splitlines())
+    settings = "".join(f"    {line}\n" for line in yaml.safe_dump(_shareable(config), sort_keys=False).splitlines())
     text = (
         f"---\n{yaml.safe_dump(header)}---\n\n# Model card\n\n"
         f"{METHODS[config['stage']]}, for {steps} steps, with ppo_lightning {version('ppo-lightning')}. "
@@ -31,3 +31,10 @@ def write_card(folder: Path, config: Mapping[str, Any], steps: int, metrics: Map
         + f"## Settings\n\nThe starting model is `model.name`, and the data `data.train`.\n\n{settings}"
     )
     (folder / "README.md").write_text(text, encoding="utf-8")
+
+
+def _shareable(value: Any) -> Any:
+    """Return settings with only the last part of each absolute path, since a card is made to be published."""
+    if isinstance(value, Mapping):
+        return {key: _shareable(inner) for key, inner in value.items()}
+    return Path(value).name if isinstance(value, str) and Path(value).is_absolute() else value

@@ -29,8 +29,9 @@ class Classifier(Part[LabelTerm]):
         source = locate_model(settings, "reward")
         card = RewardCard.read(source)
         self.scorer = load_scorer(source, card, placement.quantized(settings.quantization))
-        if card:
+        if card and settings.output != "probability":
             self.mean, self.std = card.mean, card.std
+        if card:
             self.formatter = Formatter(source.tokenizer(), TextFormat(**card.text_format))
         else:
             self.formatter = Formatter.choose(source.tokenizer(), DataSettings(), source.context(), generates=False)
@@ -47,10 +48,14 @@ class Classifier(Part[LabelTerm]):
         texts = [record._replace(prompt=self._prompt(record)) for record in records]
         outputs = self.scorer([self.formatter.scored_ids(text)[0] or [0] for text in texts])
         if self.classes is None:
-            return outputs[:, 0].tolist()
-        if self.settings.output == "probability":
+            return (outputs.sigmoid() if self.settings.output == "probability" else outputs)[:, 0].tolist()
+        if self.settings.output != "logit":
             outputs = outputs.softmax(1) if self.classes_exclude else outputs.sigmoid()
         return outputs[range(len(records)), [self.classes.wanted(record) for record in records]].tolist()
+
+    def check(self, record: Record) -> None:
+        if self.classes:
+            self.classes.wanted(record)
 
     def _prompt(self, record: Record) -> Text:
         """Build the prompt as the reward model's training did, if that used a template."""

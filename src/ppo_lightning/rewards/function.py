@@ -20,6 +20,7 @@ from ppo_lightning.rewards.protocol import Reward
 
 class Function(Part[None]):
     def __init__(self, reward: Reward) -> None:
+        self.settings = None
         self.reward, self.name = reward, getattr(reward, "__name__", type(reward).__name__)
 
     def __call__(self, records: Sequence[Record]) -> list[Any]:

@@ -8,7 +8,9 @@ from ppo_lightning.config.rewards import NumberReward
 from ppo_lightning.data.layouts import Record
 from ppo_lightning.rewards.part import Part, column_text
 
-_PLAIN = r"(?:[0-9]{1,3}(?:,[0-9]{3})+(?![0-9])|[0-9]+)(?:\.[0-9]+)?|\.[0-9]+"
+ROUNDING = 1e-4
+
+_PLAIN = r"(?:[0-9]{1,3}(?:,[0-9]{3})+(?![0-9])|[0-9]+)(?:\.[0-9]+)?|(?<![.A-Za-z])\.[0-9]+"
 _NUMBER = re.compile(
     rf"""
     (?P<minus>(?<![0-9A-Za-z)%])-[$€£¥]?)?
@@ -19,6 +21,9 @@ _NUMBER = re.compile(
     re.VERBOSE,
 )
 _LATEX_FRACTION = re.compile(r"\\[dt]?frac\{([0-9.]+)\}\{([0-9.]+)\}")
+_UNIT_POWER = re.compile(r"(?<=[A-Za-z}])(?:[\u00b2\u00b3]|\^\{?[23]\}?)")
+_THOUSANDS = re.compile(r"(?<=[0-9])(?:\{,\}|\\,|[\u00a0\u2009\u202f]| (?=0))(?=[0-9]{3}(?![0-9]))")
+"""A plain space counts only before a 0, since `100 200` is more often two numbers."""
 _FRACTION_SIGN = re.compile("(?<=[0-9])(?=[\u00bc-\u00be\u2150-\u215e])")
 
 
@@ -30,13 +35,20 @@ class Number(Part[NumberReward]):
         if given is None:
             return 0.0
         error = abs(given - wanted) / (abs(wanted) or 1)
-        return 1.0 if error <= self.settings.tolerance else self.settings.partial * 0.5 / (1 + error)
+        tolerance = self.settings.tolerance
+        if tolerance is None:
+            tolerance = 0.0 if given.is_integer() and wanted.is_integer() else ROUNDING
+        return 1.0 if error <= tolerance else self.settings.partial * 0.5 / (1 + error)
+
+    def check(self, record: Record) -> None:
+        self.score(record)
 
 
 def last_number(text: str) -> float | None:
     """Read such as `-1,250.5`, `40%`, `3/10`, `((3)/(10))`, `7 1/3` and `7((1)/(3))`."""
     # A full-width comma separates clauses, so it must not become one that separates thousands.
-    text = unicodedata.normalize("NFKC", _FRACTION_SIGN.sub(" ", text.replace("\uff0c", ";")))
+    text = _THOUSANDS.sub(",", _UNIT_POWER.sub("", text.replace("\uff0c", ";")))
+    text = unicodedata.normalize("NFKC", _FRACTION_SIGN.sub(" ", text))
     text = _LATEX_FRACTION.sub(r"(\1/\2)", text).translate({0x2212: "-", 0x2044: "/"}).replace("\\%", "%")
     if not (matches := list(_NUMBER.finditer(text))):
         return None

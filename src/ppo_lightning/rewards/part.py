@@ -26,11 +26,16 @@ class Part(Generic[Settings]):
     def score(self, record: Record) -> float:
         raise NotImplementedError
 
+    def check(self, record: Record) -> None:
+        """Refuse, before training starts, a prompt's row that could not be scored."""
+        if column := getattr(self.settings, "column", None) or getattr(self.settings, "label_column", None):
+            column_text(record, column)
+
 
 def column_text(record: Record, column: str) -> str:
     """Return a field of the record's row as text, with a list's items joined by spaces."""
     value = lookup(record.row.fields, column)
-    if value is MISSING or value is None:
+    if value is MISSING or value is None or value != value:
         found = ", ".join(record.row.fields)
         raise record.row.error(
             f"the reward needs a value in {column} (found: {found}). Give one, or name another column."

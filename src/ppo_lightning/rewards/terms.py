@@ -1,7 +1,8 @@
 """The run's whole reward: building its terms, checking their answers, and adding them up."""
 
 import math
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from ppo_lightning.config.rewards import CombinedReward, FunctionReward, RewardSettings, TermSettings
 from ppo_lightning.data.layouts import Record
+from ppo_lightning.errors import UserError
 from ppo_lightning.models.loading import Placement
 from ppo_lightning.rewards.classifier import Classifier
 from ppo_lightning.rewards.fluency import Fluency
@@ -57,10 +59,17 @@ class Term:
 
     @classmethod
     def build(cls, settings: TermSettings, placement: Placement, name: str | None = None) -> "Term":
-        if isinstance(settings, FunctionReward):
-            function = Function(load_function(str(settings.function)))
-            return cls(name or function.name, function, settings.weight)
-        return cls(name or settings.kind, PARTS[settings.kind](settings, placement), settings.weight)
+        try:
+            if isinstance(settings, FunctionReward):
+                function = Function(load_function(str(settings.function)))
+                return cls(name or function.name, function, settings.weight)
+            return cls(name or settings.kind, PARTS[settings.kind](settings, placement), settings.weight)
+        except UserError as error:
+            if name is None:
+                raise
+            raise UserError(
+                re.sub(r"(?<!\S)reward\.(?!py)(?=[a-z])", lambda _: f"reward.terms.{name}.", str(error))
+            ) from error
 
     def score(self, records: Sequence[Record]) -> Tensor:
         return torch.tensor([self._number(*pair) for pair in zip(self.part(records), records, strict=True)])
@@ -90,6 +99,11 @@ class RewardTerms:
     def of(cls, reward: Reward) -> "RewardTerms":
         function = Function(reward)
         return cls([Term(function.name, function)])
+
+    def check(self, prompts: Iterable[Record]) -> None:
+        for record in prompts:
+            for term in self.terms:
+                term.part.check(record)
 
     def score(self, prompts: Sequence[Record], completions: Sequence[str]) -> Scores:
         records = [record._replace(completion=text) for record, text in zip(prompts, completions, strict=True)]

@@ -41,7 +41,12 @@ class ZeroShot(Part[ZeroShotReward]):
         else:
             labels = [settings.label or column_text(record, str(settings.label_column)) for record in records]
             logits, wanted = self._logits(list(zip(records, labels, strict=True))), [0] * len(records)
-        return (logits.softmax(1) if settings.output == "probability" else logits)[range(len(records)), wanted].tolist()
+        return (logits if settings.output == "logit" else logits.softmax(1))[range(len(records)), wanted].tolist()
+
+    def check(self, record: Record) -> None:
+        super().check(record)
+        if self.classes:
+            self.classes.wanted(record)
 
     def _logits(self, questions: list[tuple[Record, str]]) -> Tensor:
         """Return those of entailment and of its opposite, [questions, 2]."""

@@ -20,9 +20,13 @@ QUESTION = """<request>
 
 How good is the reply, from {{ low }} (useless) to {{ high }} (excellent)? Answer with one number and nothing else."""
 
-_NUMBER = r"(?<![\w.])-?[0-9]+(?:\.[0-9]+)?"
+_NUMBER = r"(?<![A-Za-z0-9.])(?<![A-Za-z]-)-?[0-9]+(?:\.[0-9]+)?"
 _NO_SECOND_NUMBER = r"(?![0-9]|\s*(?:[-/,.]|to|or|out of)\s*[0-9])"
-_NAMED = re.compile(rf"""(?i)\b(?:score|rating)["'*]*\s*(?:[:=]|is|of)[\s"'*]*({_NUMBER}){_NO_SECOND_NUMBER}""")
+_NAME = r"""\b(?:score|rating)["'*]*\s*(?:[:=]|is|of)|(?:评分|得分|分数)[:\uff1a为是]?"""
+_NAMED = re.compile(rf"""(?i)(?:{_NAME})[\s"'*]*({_NUMBER}){_NO_SECOND_NUMBER}""")
+_ALONE_ON_A_LINE = re.compile(rf"(?m)^[^\w\n]*{_NUMBER}分?[^\w\n]*$")
+_ENDS_A_SHORT_REPLY = re.compile(rf"(?s).{{0,40}}{_NUMBER}分?\W*")
+_THOUGHTS = re.compile(r"(?s)\A.*</think>|<think>.*")
 
 
 class Grade(NamedTuple):
@@ -46,9 +50,10 @@ class Grader:
 
 
 def read_score(reply: str, rubric: Rubric) -> float | None:
-    """Return the number that the reply calls its score, or else its only number. Anything unclear is None."""
+    """Return the number that the reply calls its score, or else its only number if that is clearly the verdict."""
     low, high = (re.escape(f"{end:g}") + r"(?:\.0)?" for end in (rubric.low, rubric.high))
-    reply = re.sub(rf"(?:/|out of)\s*{high}(?!\.?[0-9])|\b{low} to {high}\b", " ", reply)
-    named = _NAMED.findall(reply)
-    numbers = {float(number) for number in named or re.findall(_NUMBER, reply)}
+    reply = re.sub(rf"\b{low} to {high}\b", " ", _THOUGHTS.sub("", reply).strip())
+    reply, has_scale = re.subn(rf"(?:/|out of)\s*{high}(?!\.?[0-9])", " ", reply)
+    is_verdict = has_scale or _ALONE_ON_A_LINE.search(reply) or _ENDS_A_SHORT_REPLY.fullmatch(reply)
+    numbers = {float(n) for n in _NAMED.findall(reply) or (re.findall(_NUMBER, reply) if is_verdict else ())}
     return numbers.pop() if len(numbers) == 1 and rubric.low <= min(numbers) <= rubric.high else None

@@ -94,6 +94,11 @@ class Stage(LightningModule, Generic[Config]):
         self._full_rates = [group["lr"] for group in self.parameter_groups()]
         for group in self.trainer.optimizers[0].param_groups:
             group.update(self._adamw_options())  # A checkpoint has brought its own.
+        # The fused optimizer pairs values by their place in memory, which for a weight depends on the machine.
+        for weight, state in self.trainer.optimizers[0].state.items():
+            for name, value in state.items():
+                if value.shape == weight.shape and value.stride() != weight.stride():
+                    state[name] = torch.empty_like(weight).copy_(value)
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         """Set what depends on the step alone, so that a resumed run has nothing to restore."""

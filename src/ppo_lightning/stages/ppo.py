@@ -145,6 +145,7 @@ class PPOModule(Stage[PPOConfig]):
         # The reward comes first: it is the likelier to be mistyped, and the quicker to load.
         placement = self.choose_placement()
         reward = self._own_reward or RewardTerms.build(self.config.reward, placement)
+        reward.check(prompt.record for prompt in (*self.data.split.train, *self.data.split.val))
         super().configure_model()
         sampler = Sampler(self.policy, self.formatter, self.config.sampling, self.config.hardware.max_rows)
         self.collector = Collector(sampler, reward, self.config.minibatch_size)

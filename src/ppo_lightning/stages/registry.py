@@ -12,6 +12,7 @@ from ppo_lightning.errors import UserError
 from ppo_lightning.files import replacing
 from ppo_lightning.models.card import write_card
 from ppo_lightning.models.loading import Placement
+from ppo_lightning.origins import record_origins
 from ppo_lightning.pretrained import locate_model
 from ppo_lightning.stages.base import Stage
 from ppo_lightning.stages.ppo import PPOModule
@@ -40,8 +41,10 @@ def export_checkpoint(module: Stage[Any], checkpoint: dict[str, Any], folder: Pa
     module.load_state_dict(checkpoint["state_dict"])
     validation = checkpoint.get("callbacks", {}).get("Validation", {})
     metrics = validation["latest"] if validation.get("latest_step") == checkpoint["global_step"] else {}
+    start = locate_model(module.config.model)
     with replacing(folder) as draft:
         module.export(draft, merged)
+        record_origins(draft, (start.base, start.adapter))
         write_card(draft, checkpoint["config"], checkpoint["global_step"], metrics)
 
 

@@ -1,0 +1,38 @@
+"""Recognising the local folders that a model was trained over, which a later run may have replaced."""
+
+import json
+from collections.abc import Iterable
+from hashlib import blake2b
+from mmap import ACCESS_READ, mmap
+from pathlib import Path
+
+from ppo_lightning.errors import UserError
+
+ORIGINS_FILE = "origins.json"
+SAMPLED_BYTES = 8191
+
+
+def record_origins(export: Path, names: Iterable[str | None]) -> None:
+    """Write a digest of each of `names` that is a folder here."""
+    if digests := {name: _digest(Path(name)) for name in names if name and Path(name).is_dir()}:
+        (export / ORIGINS_FILE).write_text(json.dumps(digests, indent=2) + "\n", encoding="utf-8")
+
+
+def as_it_was(name: str, export: str) -> str:
+    """Return the folder `name` or, if that has changed since `export` was trained over it, its earlier self."""
+    record, folder = Path(export, ORIGINS_FILE), Path(name)
+    if not (record.is_file() and folder.is_dir() and (digest := json.loads(record.read_bytes()).get(name))):
+        return name
+    for candidate in (folder, *folder.parent.glob(f"{folder.name}_step_*")):
+        if _digest(candidate) == digest:
+            return str(candidate)
+    raise UserError(f"{name} has other weights than {export} was trained over. Put the earlier ones back.")
+
+
+def _digest(folder: Path) -> str:
+    """Hash evenly spaced bytes of the weight files, which is quick at any size."""
+    digest = blake2b(digest_size=16)
+    for path in sorted(folder.glob("*.safetensors")):
+        with path.open("rb") as file, mmap(file.fileno(), 0, access=ACCESS_READ) as content:
+            digest.update(content[:: len(content) // SAMPLED_BYTES | 1])
+    return digest.hexdigest()
