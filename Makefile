@@ -31,7 +31,7 @@ lint: setup
 	$(BIN)/mypy
 
 test: setup  ## No downloads.
-	HF_HUB_OFFLINE=1 $(BIN)/pytest -q
+	HF_HUB_OFFLINE=1 $(BIN)/pytest -q --numprocesses 2 --dist loadgroup
 
 test-slow: setup  ## Real models from the Hub.
 	$(BIN)/pytest -q -m slow

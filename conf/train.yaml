@@ -20,5 +20,8 @@ hydra:
     dir: ${folder:${output_dir},outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}}
   sweep:
     dir: ${folder:${output_dir},multirun/${now:%Y-%m-%d}/${now:%H-%M-%S}}
+  callbacks:
+    ranking:
+      _target_: ppo_lightning.commands.sweeps.Ranking
   help:
     header: Train a stage, as in `ppo-train stage=ppo model=llama7b data.train=prompts.csv`.

@@ -1,7 +1,6 @@
 import functools
 import importlib
 import sys
-from typing import NamedTuple
 
 import huggingface_hub
 import pytest
@@ -9,7 +8,7 @@ import torch
 from hypothesis import settings
 
 from tests import tiny
-from tests.helpers import RAGGED, REWARDS, write_jsonl
+from tests.helpers import RAGGED, REWARDS, Result, write_jsonl
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -48,12 +47,6 @@ def precision(request):
 @pytest.fixture
 def prompts(tmp_path):
     return write_jsonl(tmp_path / "prompts.jsonl", [{"prompt": prompt} for prompt in RAGGED])
-
-
-class Result(NamedTuple):
-    status: int
-    out: str
-    err: str
 
 
 @pytest.fixture

@@ -1,5 +1,9 @@
 """Rewards as users write them, right and wrong."""
 
+import os
+import resource
+import signal
+
 
 def variety(completions):
     return [len(set(str(text))) / 10 for text in completions]
@@ -33,3 +37,33 @@ class FailsLater:
     def __call__(self, completions):
         self.calls += 1
         return variety(completions) if self.calls <= 3 else not_a_number(completions)
+
+
+class AtTheThirdStep:
+    """Does `act` on the last rank, once the first validation and two steps are scored."""
+
+    calls = 0
+
+    def __call__(self, completions):
+        self.calls += 1
+        is_last_rank = int(os.environ.get("RANK", 0)) == int(os.environ.get("WORLD_SIZE", 1)) - 1
+        if self.calls >= 4 and is_last_rank and not os.path.exists("mended"):  # noqa: PTH110
+            self.act()
+        return variety(completions)
+
+
+class Raises(AtTheThirdStep):
+    def act(self):
+        raise KeyError("only here")
+
+
+class Signalled(AtTheThirdStep):
+    def act(self):
+        with open("signals") as file:  # noqa: PTH123
+            for name in file.read().split():
+                signal.raise_signal(signal.Signals[name])
+
+
+class FillsTheDisk(AtTheThirdStep):
+    def act(self):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, resource.RLIM_INFINITY))

@@ -1,12 +1,20 @@
 """Short ways to run the product in a test."""
 
 import json
+import os
+import subprocess
+import sys
+from contextlib import redirect_stderr, redirect_stdout
+from io import StringIO
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from lightning import Callback, Trainer
 
 from ppo_lightning import DataModule, PPOConfig, PPOModule
+from ppo_lightning.commands import train
+from ppo_lightning.commands.launch import leave_process_group
 from ppo_lightning.config.groups import DataSettings, SamplingSettings
 from ppo_lightning.data.formatter import Formatter
 from ppo_lightning.models.loading import Placement
@@ -96,3 +104,43 @@ def ppo_module(model, data, reward=variety, **settings):
     }
     merged = {key: groups[key] | value if key in groups else value for key, value in settings.items()}
     return PPOModule(PPOConfig(**groups | merged), reward)
+
+
+class Result(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+def run_as_rank(rank, port, folder, arguments):
+    place = {"RANK": rank, "LOCAL_RANK": rank, "GROUP_RANK": 0, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2}
+    os.environ.update({name: str(x) for name, x in place.items()}, MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    os.chdir(folder)
+    torch.set_num_threads(1)
+    sys.argv, status = ["ppo-train", *arguments], 0
+    with redirect_stdout(StringIO()) as out, redirect_stderr(StringIO()) as err:
+        try:
+            train.main()
+        except SystemExit as stop:
+            status = stop.code
+        finally:
+            leave_process_group()
+    return Result(status, out.getvalue(), err.getvalue())
+
+
+def run_script(*arguments, before=(), wait=True):
+    """Run train.py in a process of its own, under any launcher in `before`."""
+    command, env = [sys.executable, *before, ROOT / "train.py", *arguments], os.environ | {"OMP_NUM_THREADS": "1"}
+    if not wait:
+        return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=env)
+    done = subprocess.run(command, capture_output=True, text=True, env=env, timeout=240)
+    return Result(done.returncode, done.stdout, done.stderr)
+
+
+def untimed(run):
+    lines = read_jsonl(f"{run}/metrics.jsonl")
+    return [{k: v for k, v in line.items() if not k.startswith(("time/", "tokens/per_s", "val/"))} for line in lines]
+
+
+def weights(run):
+    return torch.cat([tensor.flatten().float() for tensor in checkpoint(run)["state_dict"].values()])

@@ -6,5 +6,11 @@ defaults:
   - override /model: tinyllama
   - override /data: digits
 
-max_steps: 200
+max_steps: 300
 batch_size: 24
+optim:
+  lr: 1.0e-3
+  warmup_steps: 20
+  decay_steps: 280
+validation:
+  every: 100

@@ -8,5 +8,7 @@ defaults:
 
 max_steps: 150
 batch_size: 24
+validation:
+  every: 150
 sampling:
   max_new_tokens: 24

@@ -1,4 +1,4 @@
-"""The one exception that a user is meant to read."""
+"""The endings that a user is meant to read."""
 
 from importlib.util import find_spec
 
@@ -16,3 +16,7 @@ def require_extra(module: str, extra: str, purpose: str) -> None:
     """Refuse with the install command if the optional `module` is absent."""
     if find_spec(module) is None:
         raise UserError(f"{purpose} needs {module}. In the project's folder, run: pip install '.[{extra}]'")
+
+
+class Unfinished(SystemExit):
+    """A run that a signal stopped, after it had saved. The status is the shell's for that signal."""

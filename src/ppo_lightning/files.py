@@ -18,13 +18,26 @@ def replacing(path: Path) -> Iterator[Path]:
     try:
         yield draft
         if draft.is_dir():
+            for file in draft.iterdir():
+                flush(file)
             remove(path)
         else:
-            with draft.open("rb+") as file:
-                os.fsync(file.fileno())
+            flush(draft)
         draft.replace(path)
+        flush(path.parent)
     finally:
         remove(draft)
+
+
+def flush(path: Path) -> None:
+    """Wait until a file's content, or a folder's list of names, is on the disk."""
+    if path.is_dir() and os.name != "posix":
+        return
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def remove(path: Path) -> None:

@@ -3,11 +3,23 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+import torch
 from huggingface_hub.errors import GatedRepoError
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    GenerationConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 from transformers.utils import cached_file
 
 from ppo_lightning.config.groups import ModelSettings
@@ -31,6 +43,18 @@ class Source:
     """Whether its own code may run."""
     soft_tokens: int = 0
     """How much of the context a soft prompt takes."""
+    model: Any = None
+    own_tokenizer: Any = None
+    """With `model`: what the user has loaded, in place of the files of `base`."""
+
+    @classmethod
+    def of(cls, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None) -> "Source":
+        if hasattr(model, "peft_config"):
+            raise UserError("The model has an adapter. Save it and give its folder as model.name, or merge it first.")
+        if tokenizer is None and not model.name_or_path:
+            raise UserError("The model has no name by which to find its tokenizer. Pass tokenizer= as well.")
+        tokenizer = deepcopy(tokenizer) if tokenizer else cls("model", model.name_or_path).tokenizer()
+        return cls("model", model.name_or_path, model=model, own_tokenizer=tokenizer)
 
     @property
     def top(self) -> str:
@@ -38,11 +62,23 @@ class Source:
 
     def file(self, name: str) -> Path | None:
         """Return one of the model's own files, or None if it has none of that name."""
+        if self.model is not None:
+            return None
         with self.loading():
             found = cached_file(self.top, name, _raise_exceptions_for_missing_entries=False)
         return Path(found) if found else None
 
+    def outline(self, auto_class: Any = None) -> PreTrainedModel:
+        """Return the model's shape, without any weights. By default it has the LM head that it was saved with."""
+        config = self.config()
+        is_lm = any(name.endswith(("CausalLM", "LMHeadModel")) for name in config.architectures or ())
+        with self.loading(), torch.device("meta"):
+            auto_class = auto_class or (AutoModelForCausalLM if is_lm else AutoModel)
+            return auto_class.from_config(config, trust_remote_code=self.trusted)
+
     def config(self) -> PreTrainedConfig:
+        if self.model is not None:
+            return deepcopy(self.model.config)
         with self.loading():
             return AutoConfig.from_pretrained(self.base, trust_remote_code=self.trusted)
 
@@ -53,6 +89,8 @@ class Source:
         return positions and positions - self.soft_tokens - 2 * (config.model_type in OFFSET_POSITIONS)
 
     def tokenizer(self) -> PreTrainedTokenizerBase:
+        if self.own_tokenizer is not None:
+            return self.own_tokenizer
         name = self.top if self.file("tokenizer_config.json") else self.base
         with self.loading():
             tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=self.trusted)
@@ -67,7 +105,8 @@ class Source:
         """Return the ids that the model's configs call EOS. No other generation default is ever read."""
         stated = [getattr(self.config().get_text_config(), "eos_token_id", None)]
         with suppress(OSError):
-            stated.append(GenerationConfig.from_pretrained(self.base).eos_token_id)
+            defaults = self.model.generation_config if self.model else GenerationConfig.from_pretrained(self.base)
+            stated.append(defaults.eos_token_id)
         return {id_ for ids in stated if ids is not None for id_ in (ids if isinstance(ids, list) else [ids])}
 
     @contextmanager

@@ -17,14 +17,9 @@ from ppo_lightning import PPOConfig
 from ppo_lightning.callbacks.checkpoints import AtomicIO
 from ppo_lightning.callbacks.run_folder import RunFolder
 from ppo_lightning.files import remove
-from tests.helpers import REWARDS, ROOT, checkpoint, read_jsonl, snapshot
+from tests.helpers import REWARDS, ROOT, checkpoint, read_jsonl, snapshot, untimed
 
 REQUIRED = {"reward/mean", "policy/kl", "policy/first_log_ratio", "tokens/prompt", "tokens/completion", "time/step_s"}
-
-
-def untimed(run):
-    lines = read_jsonl(f"{run}/metrics.jsonl")
-    return [{k: v for k, v in line.items() if not k.startswith(("time/", "tokens/per_s", "val/"))} for line in lines]
 
 
 def test_front_door_leaves_a_whole_run_folder_and_a_quiet_terminal(ppo_job):
@@ -45,7 +40,7 @@ def test_front_door_leaves_a_whole_run_folder_and_a_quiet_terminal(ppo_job):
     assert summary["after"]["val/reward"] == metrics[-1]["val/reward"]
     assert "before" in done.stdout and str(run / "model") in done.stdout
     assert "reward" in done.stderr and "KL" in done.stderr
-    assert len(done.stderr.splitlines()) <= 7 and "arning" not in done.stderr
+    assert len(done.stderr.splitlines()) <= 8 and "arning" not in done.stderr
 
 
 def test_tensorboard_has_every_metric_and_the_samples_side_by_side(command, ppo_job):

@@ -13,7 +13,7 @@ from ppo_lightning.callbacks.run_folder import RunFolder
 from ppo_lightning.config.base import flatten
 from ppo_lightning.data.conversations import plain_text
 from ppo_lightning.errors import require_extra
-from ppo_lightning.files import json_line
+from ppo_lightning.files import flush, json_line
 from ppo_lightning.terminal import printable
 
 SAMPLES_A_STEP = 8
@@ -75,7 +75,7 @@ class RunLog(Callback):
                 name="",
                 version="",
                 default_hp_metric=False,
-                purge_step=self.step + 1,
+                purge_step=self.step + bool(self.step),
                 flush_secs=5,
             )
             trainer.loggers.append(self.board)
@@ -114,6 +114,13 @@ class RunLog(Callback):
             self._write(samples, trainer.global_step)
         pairs = [{"start": first, "policy": now} for first, now in zip(self._first_samples, samples, strict=False)]
         self._show("samples/validation", pairs, trainer.global_step)
+
+    def on_save_checkpoint(self, *_: Any) -> None:
+        """Put the logs on the disk first, so that they never lack a step that a checkpoint has."""
+        flush(self.folder.metrics)
+        flush(self.folder.samples)
+        if self.board:
+            self.board.experiment.flush()
 
     def state_dict(self) -> dict[str, Any]:
         return {"seconds": self.seconds, "first_samples": self._first_samples}

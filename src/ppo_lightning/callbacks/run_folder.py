@@ -1,11 +1,12 @@
 """The run folder: what is where, and which folders may be written to."""
 
 import json
+import math
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import takewhile
 from pathlib import Path
-from tempfile import gettempdir
 from typing import Any
 
 import yaml
@@ -13,7 +14,6 @@ from filelock import FileLock, Timeout
 
 from ppo_lightning.errors import UserError
 from ppo_lightning.files import remove, replacing
-from ppo_lightning.seeding import derive_seed
 
 
 class RunFolder:
@@ -40,14 +40,27 @@ class RunFolder:
         paths = (self.config, self.metrics, self.samples, self.summary, self.tensorboard, self.checkpoints, self.model)
         return [path for path in paths if path.exists()]
 
+    def checkpoint_at(self, step: int) -> Path:
+        return self.checkpoints / f"step_{step:07}.ckpt"
+
+    def earlier_checkpoints(self) -> list[Path]:
+        """Return those that `last.ckpt` has replaced, the newest first."""
+        return sorted(self.checkpoints.glob("step_*.ckpt"), reverse=True)
+
+    def all_checkpoints(self) -> list[Path]:
+        """Return them in the order in which a resume tries them."""
+        return [path for path in (self.last, *self.earlier_checkpoints(), self.best) if path.exists()]
+
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """Keep other runs on this machine out. If a new run fails before its first step, remove what it wrote."""
-        name = f"ppo_lightning-{derive_seed(str(self.path.resolve())):x}.lock"
+        """Keep other runs out. If a new run fails before its first step, remove what it wrote."""
         try:
-            lock = FileLock(Path(gettempdir(), name)).acquire(blocking=False)
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = FileLock(self.path / ".lock").acquire(blocking=False)
         except Timeout:
             raise UserError(f"Another run is using {self.path}. Wait for it, or set another output_dir.") from None
+        except OSError as error:
+            raise UserError(f"Cannot write in {self.path} ({error.strerror}). Set another output_dir.") from None
         with lock:
             was_new = not self.entries
             try:
@@ -57,23 +70,26 @@ class RunFolder:
                     for path in self.entries:
                         remove(path)
                 raise
+            finally:
+                with suppress(OSError):
+                    remove(self.path / ".lock")
 
-    def checkpoint_to_resume(self, resume: str | None) -> Path | None:
-        """Return the checkpoint that `resume` stands for. Refuse if going on here would overwrite anything else."""
-        own = next((path for path in (self.last, self.best) if path.exists()), None)
+    def checkpoints_to_resume(self, resume: str | None) -> list[Path]:
+        """Return the checkpoints that `resume` stands for. Refuse if going on here would overwrite anything else."""
+        own = self.all_checkpoints()
         # A run that was killed before its first save has only its settings and logs.
         has_only_logs = self.samples.exists() and not self.model.exists() and not any(self.checkpoints.glob("*.*pt"))
         if resume == "auto":
-            checkpoint, may_write = own, own is not None or has_only_logs
+            checkpoints, may_write = own, bool(own) or has_only_logs
         else:
-            checkpoint = find_checkpoint(resume, "resume") if resume else None
-            may_write = checkpoint is not None and own is not None and checkpoint.samefile(own)
+            checkpoints = find_checkpoints(resume, "resume") if resume else []
+            may_write = bool(checkpoints and own) and checkpoints[0].samefile(own[0])
         if self.entries and not may_write:
             resumable = ", or resume=auto to continue that run" if own or has_only_logs else ""
             raise UserError(
                 f"{self.path} already holds a run (it has {self.entries[0].name}). Set another output_dir{resumable}."
             )
-        return checkpoint
+        return checkpoints
 
     def checkpoint_of_model(self) -> Path:
         """Return the checkpoint that `model/` was exported from or, if the run is unfinished, the last."""
@@ -89,13 +105,14 @@ class RunFolder:
 
     def begin(self, config: dict[str, Any], step: int, earlier: "RunFolder | None") -> None:
         """Record the config, and make the logs those of the `earlier` folder up to `step`."""
-        with replacing(self.config) as draft:
-            draft.write_text(yaml.safe_dump(config, sort_keys=False, allow_unicode=True), encoding="utf-8")
-        for log in (self.metrics, self.samples):
+        for log in (self.samples, self.metrics):  # The first is what marks a folder without checkpoints as ours.
             source = earlier.path / log.name if earlier else None
             lines = source.read_bytes().splitlines(keepends=True) if source and source.exists() else []
+            kept = list(takewhile(lambda line: _step_of(line) <= step, lines))
             with replacing(log) as draft:
-                draft.write_bytes(b"".join(x for x in lines if x.endswith(b"\n") and json.loads(x)["step"] <= step))
+                draft.write_bytes(b"".join(kept))
+        with replacing(self.config) as draft:
+            draft.write_text(yaml.safe_dump(config, sort_keys=False, allow_unicode=True), encoding="utf-8")
         if earlier and earlier.tensorboard.is_dir() and not self.tensorboard.exists():
             shutil.copytree(earlier.tensorboard, self.tensorboard)
 
@@ -109,11 +126,19 @@ class RunFolder:
         return json.loads(self.summary.read_bytes()) if self.summary.exists() else None
 
 
-def find_checkpoint(name: str, key: str) -> Path:
-    """Return the checkpoint file `name`, or the last one of the run folder `name`."""
+def find_checkpoints(name: str, key: str) -> list[Path]:
+    """Return the checkpoint file `name`, or those of the run folder `name`, the last first."""
     path = Path(name).expanduser()
-    if not (checkpoint := RunFolder(path).last if path.is_dir() else path).is_file():
+    if not (checkpoints := [path] if path.is_file() else RunFolder(path).all_checkpoints()):
         raise UserError(
             f"{key}={name} has no checkpoint. Give a run folder with checkpoints/last.ckpt, or such a file."
         )
-    return checkpoint
+    return checkpoints
+
+
+def _step_of(line: bytes) -> float:
+    """A line that a kill has cut short counts as later than any checkpoint."""
+    try:
+        return json.loads(line)["step"] if line.endswith(b"\n") else math.inf
+    except ValueError:
+        return math.inf

@@ -6,6 +6,7 @@ import sys
 import warnings
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
+from copy import deepcopy
 from dataclasses import MISSING, fields
 from io import TextIOWrapper
 from pathlib import Path
@@ -14,18 +15,20 @@ from typing import Any, TypeVar
 import hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
-from ppo_lightning.commands.mistakes import explain, is_out_of_memory
+from ppo_lightning.commands.mistakes import explain, is_expected
 from ppo_lightning.commands.schemas import CONF, default_of, register_schemas
 from ppo_lightning.config.base import parse
 from ppo_lightning.config.commands import ChatConfig, GenerateConfig
 from ppo_lightning.errors import UserError
 from ppo_lightning.terminal import TerminalHandler, printable, stderr
 
-TRAINING_ONLY = ("adapter", "optim", "hardware.activation_checkpointing")
+TRAINING_ONLY = (
+    "adapter",
+    "optim",
+    *(f"hardware.{key}" for key in ("activation_checkpointing", "strategy", "devices")),
+)
 BEYOND_ROWS = tuple(
     f"data.{key}"
     for key in (
@@ -44,20 +47,20 @@ Values = dict[str, Any]
 T = TypeVar("T")
 
 
-def run_command(name: str, command: Callable[[Values, list[str]], None]) -> None:
+def run_command(name: str, command: Callable[[Values, list[str]], Any]) -> None:
     """Compose `conf/<name>.yaml` with the command line, and call `command` with the values and the keys given."""
     register_schemas()
-    _quieten_libraries()
     if isinstance(sys.stdout, TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, and the message is ours to write.
 
     @hydra.main(config_path=str(CONF), config_name=name, version_base="1.3")
-    def task(composed: DictConfig) -> None:
+    def task(composed: DictConfig) -> Any:
+        quieten_libraries()  # Here, since a sweep's launcher may call this in another process.
         with _plain_errors(name), _without_empty_folder():  # Inside as well, or Hydra adds a line of its own.
             overrides = OverridesParser.create().parse_overrides(list(HydraConfig.get().overrides.task))
             values: Any = OmegaConf.to_container(composed, resolve=True)
-            command(values, [override.key_or_group for override in overrides])
+            return command(values, [override.key_or_group for override in overrides])
 
     with _plain_errors(name):
         task()
@@ -68,8 +71,7 @@ def _plain_errors(command: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        is_expected = isinstance(error, UserError | HydraException | OmegaConfBaseException | OSError)
-        if os.environ.get("PPO_LIGHTNING_TRACEBACK") or not (is_expected or is_out_of_memory(error)):
+        if not is_expected(error):
             raise
         if not isinstance(error, BrokenPipeError):
             stderr.print(printable(f"Error: {explain(error, command)}"))
@@ -114,7 +116,7 @@ def take(values: Values, schema: type[T]) -> T:
 
 def over_run(trained: Values, values: Values, given: list[str], inherited: Collection[str]) -> Values:
     """Return `values` with the `inherited` keys from a run's settings, and those `given` on the command line on top."""
-    merged = values | {key: trained[key] for key in inherited if key in trained and key not in given}
+    merged = values | {key: deepcopy(trained[key]) for key in inherited if key in trained and key not in given}
     for group in inherited:
         if group not in trained and not any(key.partition(".")[0] == group for key in given):
             merged[group] = None
@@ -129,7 +131,7 @@ def over_run(trained: Values, values: Values, given: list[str], inherited: Colle
     return merged
 
 
-def _quieten_libraries() -> None:
+def quieten_libraries() -> None:
     """Show our own notes, and of the libraries only their errors and the progress of what is slow."""
     os.environ.setdefault("TQDM_DELAY", "2")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
@@ -140,9 +142,14 @@ def _quieten_libraries() -> None:
         "lightning.pytorch.utilities.rank_zero",
         "lightning.fabric.utilities.rank_zero",
         "lightning.pytorch.accelerators.cuda",
+        "lightning.fabric.utilities.distributed",
+        "lightning.pytorch.trainer.connectors.signal_connector",
+        "torch.multiprocessing.spawn",
         "bitsandbytes",
+        "kernels",
     ):
         logging.getLogger(name).setLevel(logging.ERROR)
     ours = logging.getLogger("ppo_lightning")
-    ours.setLevel(logging.INFO)
+    is_first_rank = os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0"
+    ours.setLevel(logging.INFO if is_first_rank else logging.ERROR)
     ours.handlers, ours.propagate = [TerminalHandler()], False

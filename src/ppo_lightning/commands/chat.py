@@ -35,6 +35,8 @@ def _chat(values: Values, given: list[str]) -> None:
         if line == "/reset":
             history = list(start)
             continue
+        if config.chat_template and (token := sampler.formatter.special_in(line)):
+            log.warning("The model reads %s as its special token, and not as text.", token)
         history.append(message("user", line))
         ids, _ = sampler.formatter.prompt_ids(history if config.chat_template else line)
         reply = ""

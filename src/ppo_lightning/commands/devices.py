@@ -3,16 +3,23 @@
 from dataclasses import replace
 
 import torch
+from lightning.pytorch.strategies import DDPStrategy, Strategy
 
 from ppo_lightning.config.groups import HardwareSettings, ModelSettings
 from ppo_lightning.errors import UserError
 from ppo_lightning.models.loading import Placement
+from ppo_lightning.stages.strategy import ShardedStrategy
+
+CPU_RANKS = 2
 
 
 def choose_accelerator(hardware: HardwareSettings) -> str:
     present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    is_parallel = hardware.strategy != "auto" or (hardware.devices or 1) > 1
     if hardware.accelerator == "auto":
-        return next(name for name in present if present[name])
+        return next(name for name in present if present[name] and not (is_parallel and name == "mps"))
+    if hardware.accelerator == "mps" and is_parallel:
+        raise UserError("Apple silicon is one device. Remove hardware.devices and hardware.strategy.")
     if not present[hardware.accelerator]:
         raise UserError(
             f"torch {torch.__version__} finds no {hardware.accelerator} device. "
@@ -29,11 +36,34 @@ def choose_precision(hardware: HardwareSettings) -> str:
         return hardware.precision
     if accelerator != "cuda":
         return "32-true"
-    return "bf16-mixed" if torch.cuda.is_bf16_supported(including_emulation=False) else "16-mixed"
+    if torch.cuda.is_bf16_supported(including_emulation=False):
+        return "bf16-mixed"
+    return "32-true" if hardware.strategy == "fsdp" else "16-mixed"
+
+
+def count_devices(hardware: HardwareSettings) -> int:
+    """Return how many ranks to start on this machine."""
+    accelerator, is_parallel = choose_accelerator(hardware), hardware.strategy != "auto"
+    present = torch.cuda.device_count() if accelerator == "cuda" else 1
+    if accelerator == "cpu":
+        return hardware.devices or (CPU_RANKS if is_parallel else 1)
+    if (hardware.devices or 1) > present:
+        raise UserError(f"hardware.devices={hardware.devices}, but torch finds {present} of {accelerator}. Lower it.")
+    return hardware.devices or (present if is_parallel else 1)
+
+
+def choose_strategy(hardware: HardwareSettings, ranks: int) -> Strategy | str:
+    if hardware.strategy == "fsdp":
+        # Offloaded gradients are clipped on the host, where NCCL cannot reduce.
+        on_both = hardware.cpu_offload and choose_accelerator(hardware) == "cuda"
+        return ShardedStrategy(ranks, "cuda:nccl,cpu:gloo" if on_both else None)
+    return DDPStrategy() if hardware.strategy == "ddp" or ranks > 1 else "auto"
 
 
 def inference_placement(model: ModelSettings, hardware: HardwareSettings) -> Placement:
     """Without training there are no float32 weights to mix with, so a lower precision is simply the weights' dtype."""
+    if hardware.strategy != "auto":
+        raise UserError(f"This command runs on one device. Remove hardware={hardware.strategy}.")
     precision = choose_precision(hardware)
     if model.dtype == "auto" and precision == "bf16-mixed":
         model = replace(model, dtype="bfloat16")

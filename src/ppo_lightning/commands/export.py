@@ -1,6 +1,6 @@
 """`ppo-export`"""
 
-from ppo_lightning.callbacks.run_folder import RunFolder, find_checkpoint
+from ppo_lightning.callbacks.run_folder import RunFolder, find_checkpoints
 from ppo_lightning.commands.app import Values, parse_tool, run_command
 from ppo_lightning.commands.outputs import new_path
 from ppo_lightning.config.commands import ExportConfig
@@ -13,7 +13,7 @@ def main() -> None:
 
 def _export(values: Values, given: list[str]) -> None:
     config = parse_tool(ExportConfig, values, given)
-    path = find_checkpoint(config.run, "run")
+    path = find_checkpoints(config.run, "run")[0]
     run = RunFolder.around(path)
     if path == RunFolder(config.run).last:
         path = run.checkpoint_of_model()

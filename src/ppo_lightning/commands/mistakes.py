@@ -1,10 +1,12 @@
 """From an exception to a message that names the cause and the cure."""
 
+import os
 import re
 from difflib import get_close_matches
 
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
 from ppo_lightning.commands.schemas import BY_KIND, CONF, SCHEMAS, defaults_of
 from ppo_lightning.config.base import flatten
@@ -12,17 +14,31 @@ from ppo_lightning.config.stages import STAGE_CONFIGS
 from ppo_lightning.errors import UserError, first_line
 
 
-def is_out_of_memory(error: Exception) -> bool:
+def is_expected(error: Exception) -> bool:
+    """Tell whether `error` gets a message, in place of a traceback."""
+    is_plain = isinstance(error, UserError | HydraException | OmegaConfBaseException | OSError)
+    is_known = is_plain or _is_out_of_memory(error) or is_lost_rank(error)
+    return is_known and not os.environ.get("PPO_LIGHTNING_TRACEBACK")
+
+
+def is_lost_rank(error: Exception) -> bool:
+    return isinstance(error, RuntimeError) and bool(re.search("(closed|reset) by peer|NCCL comm.* aborted", str(error)))
+
+
+def _is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, MemoryError) or bool(re.search("out of memory|can't allocate memory", str(error)))
 
 
 def explain(error: Exception, command: str) -> str:
     if isinstance(error, UserError):
         return str(error)
-    if is_out_of_memory(error):
+    if is_lost_rank(error):
+        return "Another rank has ended, and its output says why. Mend that, and run the same command with resume=auto."
+    if _is_out_of_memory(error):
         return (
             "The device ran out of memory. Lower hardware.max_tokens and hardware.max_rows, or set "
-            "hardware.activation_checkpointing=true, adapter=lora or model.quantization=nf4."
+            "hardware.activation_checkpointing=true, adapter=lora, model.quantization=nf4 or hardware=fsdp. "
+            "The last checkpoint is whole, and hardware settings may change on resume=auto."
         )
     if isinstance(error, OverrideParseException):
         return f"""Cannot read {error.override}. Quote a value with commas or braces twice: "key='value'"."""

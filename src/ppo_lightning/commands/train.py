@@ -1,22 +1,26 @@
 """`ppo-train`"""
 
 from pathlib import Path
+from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
 
-from ppo_lightning.callbacks.run_folder import RunFolder, find_checkpoint
+from ppo_lightning.callbacks.run_folder import RunFolder, find_checkpoints
 from ppo_lightning.commands.app import Values, over_run, run_command, take
+from ppo_lightning.commands.sweeps import run_trial
 from ppo_lightning.config.base import parse
 from ppo_lightning.config.paths import make_paths_absolute
-from ppo_lightning.config.run import RunSettings
+from ppo_lightning.config.run import RunSettings, SweepSettings
 from ppo_lightning.config.stages import STAGE_CONFIGS, StageConfig
+from ppo_lightning.errors import UserError
 
 JOB_GROUPS = {"stage", "experiment", "model", "adapter", "critic", "data", "reward"}
 LIMITS = {"max_steps", "max_epochs"}
 
 
 def main() -> None:
-    run_command("train", _train)
+    run_command("train", _run_or_trial)
 
 
 def stage_config(values: Values, given: list[str]) -> StageConfig:
@@ -25,7 +29,17 @@ def stage_config(values: Values, given: list[str]) -> StageConfig:
     return parse(STAGE_CONFIGS[values["stage"]], values)
 
 
-def _train(values: Values, given: list[str]) -> None:
+def _run_or_trial(values: Values, given: list[str]) -> float | None:
+    sweep = parse(RunSettings, {"sweep": values["sweep"]}).sweep
+    if HydraConfig.get().mode == RunMode.MULTIRUN:
+        return run_trial(lambda: _train(values, given), sweep, values["stage"])
+    if sweep != SweepSettings():
+        raise UserError("The settings of sweep are for several trials. Add -m, or remove them.")
+    _train(values, given)
+    return None
+
+
+def _train(values: Values, given: list[str]) -> dict[str, Any] | None:
     if values["resume"] not in (None, "auto"):
         values = _with_resumed_settings(values, given)
     run = take(values, RunSettings)
@@ -36,17 +50,23 @@ def _train(values: Values, given: list[str]) -> None:
 
     path = Path(HydraConfig.get().runtime.output_dir)
     folder = RunFolder(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
-    with folder.claimed():
-        train(config, run, folder)
+    return train(config, run, folder)
 
 
 def _with_resumed_settings(values: Values, given: list[str]) -> Values:
     """Unless the command line chooses a job of its own, take what it does not set from the resumed run."""
-    earlier = RunFolder.around(find_checkpoint(str(values["resume"]), "resume"))
+    earlier = RunFolder.around(find_checkpoints(str(values["resume"]), "resume")[0])
     if JOB_GROUPS & {*given} or not earlier.config.exists():
         return values
     trained = earlier.read_config()
-    own = {"output_dir", "resume", "allow_changes", *(LIMITS if LIMITS & {*given} else ())}
+    own = {
+        "output_dir",
+        "resume",
+        "allow_changes",
+        "sweep",
+        *["hardware"] * ("hardware" in given),
+        *(LIMITS if LIMITS & {*given} else ()),
+    }
     return over_run(
         trained, {key: values[key] for key in values.keys() & {*trained, *given}}, given, trained.keys() - own
     )

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from ppo_lightning.config.base import Count, Natural, NonNegative, Positive, Share, settings
+from ppo_lightning.config.base import Count, Natural, NonNegative, Positive, Share, kind_by_default, settings
 
 Strings = Annotated[
     list[Annotated[str, Field(min_length=1)]], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)
@@ -65,7 +65,9 @@ class PromptSettings:
         return self.tokens or 10
 
 
-AdapterSettings = Annotated[NoAdapter | LoraSettings | PromptSettings, Field(discriminator="kind")]
+AdapterSettings = Annotated[
+    NoAdapter | LoraSettings | PromptSettings, Field(discriminator="kind"), kind_by_default("lora")
+]
 
 
 @settings
@@ -126,8 +128,10 @@ class DataSettings:
 class HardwareSettings:
     accelerator: Literal["auto", "cpu", "cuda", "mps"] = "auto"
     """The kind of device. `auto` takes the best one present."""
-    devices: Literal[1] = 1
-    """How many devices. Training runs on one."""
+    strategy: Literal["auto", "ddp", "fsdp"] = "auto"
+    """`ddp` copies the models to each device, and `fsdp` shards them. `auto` is `ddp` if there are several ranks."""
+    devices: Count | None = None
+    """Ranks on this machine. `null` is 1 or, with `ddp` and `fsdp`, every GPU, or 2 on a CPU."""
     precision: Literal["auto", "32-true", "bf16-mixed", "16-mixed"] = "auto"
     """Lightning's precision; `fp32`, `bf16` and `fp16` are short for these. `auto` is mixed on CUDA, else fp32."""
     max_tokens: Count | None = None
@@ -136,6 +140,21 @@ class HardwareSettings:
     """Completions decoded at once, which bounds the KV cache."""
     activation_checkpointing: bool = False
     """Recompute each block in the backward pass, in place of keeping its activations."""
+    cpu_offload: bool = False
+    """With `fsdp`: keep the shards, their gradients and the optimizer in host memory."""
+    gather_to_sample: Literal["auto", True, False] = "auto"
+    """With `fsdp`: gather a model once for a rollout, not for every token. `auto`: if it fits a quarter of a device."""
+    shard_rewards_from: NonNegative = 1e9
+    """With `fsdp`: a reward's model is sharded if it has this many weights."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for key in ("cpu_offload", "gather_to_sample", "shard_rewards_from"):
+            if self.strategy != "fsdp" and getattr(self, key) != getattr(type(self), key):
+                raise ValueError(f"hardware.{key} is for sharded models. Set hardware=fsdp, or remove it.")
+        if self.strategy == "fsdp" and self.precision == "16-mixed":
+            raise ValueError("fp16's loss scaler does not work with hardware=fsdp. Use bf16 or fp32, or hardware=ddp.")
+        return self
 
     @field_validator("precision", mode="before")
     @classmethod
@@ -227,3 +246,5 @@ class OptimSettings:
     """AdamW's decoupled weight decay."""
     max_grad_norm: Positive | None = 1.0
     """Gradients are clipped to this norm. `null` does not clip."""
+    max_skipped: Count = 5
+    """An update whose gradient is not finite is skipped. This many in a row stop the run; in fp16, 20 more."""

@@ -5,13 +5,17 @@ from typing import Literal, Self
 
 from pydantic import model_validator
 
-from ppo_lightning.config.base import Count, settings
+from ppo_lightning.config.base import Count, Positive, settings
 
 
 @settings
 class CheckpointSettings:
     every: Count = 50
     """Steps between saves. The last step is always saved."""
+    minutes: Positive | None = 15.0
+    """Also save once this long has passed since the last save. `null` goes by steps alone."""
+    keep: Count = 2
+    """How many of the latest saves are kept, beside the best. With 1, a damaged one has none to fall back to."""
 
 
 @settings
@@ -37,11 +41,19 @@ class LoggerSettings:
 
 
 @settings
+class SweepSettings:
+    metric: str | None = None
+    """The validation metric that a trial returns and is ranked by. `null` is `val/reward` in PPO, else `val/loss`."""
+    best: Literal["highest", "lowest"] | None = None
+    """Which ranks first. `null` is `lowest` for a loss, a perplexity, an error or a KL, and else `highest`."""
+
+
+@settings
 class RunSettings:
     output_dir: str | None = None
     """The run folder. `null` is a new one under `outputs/`."""
     max_steps: Count | None = None
-    """Steps to train for, cycling the data. With neither limit, PPO takes 100 steps, SFT 3 epochs and reward 1."""
+    """Steps to train for, cycling the data. With neither limit, PPO takes 130 steps, SFT 3 epochs and reward 1."""
     max_epochs: Count | None = None
     """Passes over the data. With both limits, the first that is reached ends the run."""
     resume: str | None = None
@@ -49,6 +61,7 @@ class RunSettings:
     checkpoint: CheckpointSettings = field(default_factory=CheckpointSettings)
     validation: ValidationSettings = field(default_factory=ValidationSettings)
     logger: LoggerSettings = field(default_factory=LoggerSettings)
+    sweep: SweepSettings = field(default_factory=SweepSettings)
 
     @model_validator(mode="after")
     def _check(self) -> Self:

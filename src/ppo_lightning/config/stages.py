@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from ppo_lightning.config.base import Count, Natural, NonNegative, Positive, Share, flatten, settings
+from ppo_lightning.config.base import Count, Natural, NonNegative, Positive, Share, flatten, kind_by_default, settings
 from ppo_lightning.config.groups import (
     AdapterSettings,
     DataSettings,
@@ -64,6 +64,8 @@ class StageConfig:
     def _check_quantization(self) -> Self:
         if self.model.quantization and self.trains_every_weight:
             raise ValueError(f"model.quantization={self.model.quantization} freezes the weights. Set adapter=lora.")
+        if self.model.quantization and self.hardware.strategy == "fsdp":
+            raise ValueError("Quantized weights cannot be sharded. Set hardware=ddp, or model.quantization=null.")
         return self
 
 
@@ -143,6 +145,8 @@ class RewardConfig(SupervisedConfig):
 class KLSettings:
     coef: NonNegative = 0.03
     """The penalty on each nat of KL from the reference. With a target, this is its first value."""
+    term: Literal["reward", "loss"] | None = None
+    """Where the penalty goes: the log-ratio in the reward, or k3 in the loss. `null` is `loss` only for `grpo`."""
     target: Positive | None = None
     """Nats a completion towards which the coefficient steers. `null` keeps the coefficient fixed."""
     horizon: Count = 10000
@@ -159,16 +163,24 @@ class PPOSettings:
     """Completions in an update. `null` is the whole rollout."""
     epochs: Count = 1
     """Passes over each rollout."""
-    advantage: Literal["gae"] = "gae"
-    """How advantages are estimated."""
+    advantage: Literal["gae", "grpo", "rloo"] = "gae"
+    """`gae` uses a critic. `grpo` and `rloo` have none, and compare the completions of one prompt."""
+    group_size: Count | None = None
+    """Completions for each prompt, which must divide `rollout_size`. `null` is 1 for `gae`, and otherwise 4."""
+    divide_by_deviation: bool = True
+    """For `grpo`: divide advantages by the deviation of the group's rewards."""
     gamma: Share = 1.0
     """The discount for each token."""
     lam: Share = 0.95
     """GAE's lambda: 1 trusts the reward alone, and 0 the critic alone."""
     whiten_advantages: bool = True
-    """Standardise advantages over the rollout's tokens."""
+    """For `gae`: standardise advantages over the rollout's tokens."""
     clip: Positive = 0.2
     """How far the probability ratio may go from 1."""
+    clip_high: Positive | None = None
+    """How far it may go above 1. `null` is `clip`."""
+    average_by: Literal["token", "sequence"] = "token"
+    """Whether every token weighs the same in the loss, or every completion."""
     value_clip: Positive = 0.2
     """How far a value may go from the rollout's."""
     value_coef: Positive = 0.1
@@ -182,6 +194,26 @@ class PPOSettings:
     cut_penalty: NonNegative = 0.0
     """Taken from the reward of a completion that was cut by length, after scaling and clipping."""
     kl: KLSettings = field(default_factory=KLSettings)
+
+
+@settings
+class MixSettings:
+    train: str | None = None
+    """Other text, in any layout that SFT reads, on which every update also takes a language-modelling loss."""
+    coef: Positive = 0.5
+    """The weight of that loss."""
+    batch_size: Count = 8
+    """Its rows in an update."""
+    max_length: Annotated[int, Field(ge=4)] = 256
+    """Tokens in a row. A longer text is split into windows."""
+
+
+@settings
+class RewardErrorSettings:
+    retries: Natural = 0
+    """Further tries, with growing pauses, for rows on which a reward raised or gave no finite number."""
+    score: float | None = None
+    """What such a row then gets from that reward. `null` stops the run, which can be resumed."""
 
 
 @settings
@@ -208,7 +240,7 @@ class SeparateCritic:
     """First steps in which only the critic learns."""
 
 
-CriticSettings = Annotated[SharedCritic | SeparateCritic, Field(discriminator="kind")]
+CriticSettings = Annotated[SharedCritic | SeparateCritic, Field(discriminator="kind"), kind_by_default("shared")]
 
 
 @settings
@@ -221,6 +253,8 @@ class PPOConfig(StageConfig):
     reward: RewardSettings = field(default_factory=SentimentReward)
     sampling: SamplingSettings = field(default_factory=SamplingSettings)
     ppo: PPOSettings = field(default_factory=PPOSettings)
+    mix: MixSettings = field(default_factory=MixSettings)
+    reward_errors: RewardErrorSettings = field(default_factory=RewardErrorSettings)
 
     default_rates: ClassVar[dict[str, float]] = {"none": 3e-5, "lora": 3e-4, "prompt": 1e-2}
     default_betas: ClassVar[tuple[float, float]] = (0.7, 0.99)
@@ -228,7 +262,19 @@ class PPOConfig(StageConfig):
 
     @property
     def rows_a_step(self) -> int:
-        return self.ppo.rollout_size
+        return self.ppo.rollout_size // self.group_size
+
+    @property
+    def has_critic(self) -> bool:
+        return self.ppo.advantage == "gae"
+
+    @property
+    def group_size(self) -> int:
+        return self.ppo.group_size or (1 if self.has_critic else 4)
+
+    @property
+    def kl_term(self) -> str:
+        return self.ppo.kl.term or ("loss" if self.ppo.advantage == "grpo" else "reward")
 
     @property
     def minibatch_size(self) -> int:
@@ -240,6 +286,7 @@ class PPOConfig(StageConfig):
         if ppo.epochs == 1 and self.minibatch_size == ppo.rollout_size:
             changed = {
                 "clip": ppo.clip != plain.clip,
+                "clip_high": ppo.clip_high,
                 "value_clip": ppo.value_clip != plain.value_clip,
                 "kl.stop": ppo.kl.stop,
             }
@@ -259,13 +306,45 @@ class PPOConfig(StageConfig):
             )
         if ppo.kl.target is not None and ppo.kl.coef == 0:
             raise ValueError("ppo.kl.target cannot steer a coefficient of 0. Raise ppo.kl.coef, or remove the target.")
+        if self.mix.train is None and self.mix != MixSettings():
+            raise ValueError("The settings of mix do nothing without its text. Set mix.train.")
+        return self
+
+    @model_validator(mode="after")
+    def _check_advantage(self) -> Self:
+        ppo, plain = self.ppo, PPOSettings()
+        if ppo.rollout_size % self.group_size:
+            raise ValueError(
+                f"ppo.rollout_size={ppo.rollout_size} is not a whole number of groups of {self.group_size}. "
+                "Change it, or ppo.group_size."
+            )
+        if ppo.advantage != "grpo" and not ppo.divide_by_deviation:
+            raise ValueError("ppo.divide_by_deviation is for ppo.advantage=grpo. Remove it.")
+        if self.has_critic:
+            return self
+        if self.group_size == 1:
+            raise ValueError(f"ppo.advantage={ppo.advantage} compares a prompt's completions. Raise ppo.group_size.")
+        of_gae = ("gamma", "lam", "whiten_advantages", "value_clip", "value_coef")
+        changed = [f"ppo.{key}" for key in of_gae if getattr(ppo, key) != getattr(plain, key)]
+        if changed := changed + ["critic"] * (self.critic != SharedCritic()):
+            raise ValueError(f"ppo.advantage={ppo.advantage} has no critic, so {changed[0]} does nothing. Remove it.")
         return self
 
 
 STAGE_CONFIGS: dict[str, type[StageConfig]] = {"sft": SFTConfig, "reward": RewardConfig, "ppo": PPOConfig}
 
 # These change only speed and rounding, or name files whose content is compared in their place.
-_FREE_TO_CHANGE = ("hardware.", "allow_changes", "model.name", "model.trust_remote_code", "data.train", "sft.samples")
+_FREE_TO_CHANGE = (
+    "hardware.",
+    "allow_changes",
+    "model.name",
+    "model.trust_remote_code",
+    "data.train",
+    "mix.train",
+    "sft.samples",
+    "reward_errors.",
+    "optim.max_skipped",
+)
 
 
 def algorithm_changes(saved: Mapping[str, Any], settings: Mapping[str, Any]) -> list[str]:

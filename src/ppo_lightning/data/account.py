@@ -7,14 +7,16 @@ from dataclasses import dataclass, field
 @dataclass
 class Account:
     source: str
-    files: int
-    files_left_out: list[str]
     max_length: int | None
+    files: int = 0
+    files_left_out: list[str] = field(default_factory=list)
     read: int = 0
     cut: int = 0
     split: int = 0
     unspaced: int = 0
     """Rows whose plain prompt runs into the completion."""
+    special: int = 0
+    first_special: str = ""
     dropped: Counter[str] = field(default_factory=Counter)
     first_dropped: dict[str, str] = field(default_factory=dict)
     unused_columns: list[str] = field(default_factory=list)
@@ -35,6 +37,11 @@ class Account:
             lines.append(
                 f"{self.unspaced:,} have no space between prompt and completion. "
                 "If they need one, begin the completion with it, or set data.chat_template=true"
+            )
+        if self.special:
+            lines.append(
+                f"{self.special:,} spell out a special token, which the model reads as that token and not as text "
+                f"(first: {self.first_special}). Remove it or, if the text is formatted, set data.chat_template=false"
             )
         if self.files_left_out:
             lines.append(f"Files not read, since their names do not mark this split: {', '.join(self.files_left_out)}")

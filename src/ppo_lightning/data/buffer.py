@@ -16,15 +16,25 @@ class Experience(NamedTuple):
     sequences: list[Tokens]
     logprobs: Tensor
     sampler_logprobs: Tensor
+    reference_logprobs: Tensor
     values: Tensor
     advantages: Tensor
     returns: Tensor
 
-    def select(self, rows: Sequence[int]) -> "Experience":
+    def tokens_of(self, rows: Sequence[int]) -> Tensor:
         lengths = [sequence.targets for sequence in self.sequences]
         places = torch.arange(sum(lengths), device=self.logprobs.device).split(lengths)
-        tokens = torch.cat([places[row] for row in rows])
+        return torch.cat([places[row] for row in rows])
+
+    def select(self, rows: Sequence[int]) -> "Experience":
+        tokens = self.tokens_of(rows)
         return Experience([self.sequences[row] for row in rows], *(column[tokens] for column in self[1:]))
+
+    def weights(self, average_by: str) -> Tensor:
+        """Return each token's share of the loss, where either every token or every sequence weighs the same."""
+        lengths = torch.tensor([sequence.targets for sequence in self.sequences], device=self.logprobs.device)
+        totals = lengths.sum().expand(len(lengths)) if average_by == "token" else lengths * len(lengths)
+        return (1 / totals).repeat_interleave(lengths)
 
 
 class ExperienceBuffer:

@@ -1,18 +1,24 @@
 """The one DataModule, for all three stages."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from math import ceil
 from typing import Any
 
 from lightning import LightningDataModule
 
-from ppo_lightning.config.stages import PPOConfig, StageConfig
+from ppo_lightning.config.groups import DataSettings
+from ppo_lightning.config.stages import PPOConfig, SFTConfig, StageConfig
 from ppo_lightning.data.buffer import ExperienceBuffer
 from ppo_lightning.data.order import Order
+from ppo_lightning.data.readers import rows_of
 from ppo_lightning.data.source import DataReader
 from ppo_lightning.data.split import read_split
 from ppo_lightning.errors import UserError
+from ppo_lightning.pretrained import Source
+from ppo_lightning.seeding import derive_seed
+from ppo_lightning.sequences import Tokens
 
 log = logging.getLogger(__name__)
 
@@ -20,11 +26,19 @@ VALIDATION_BATCH = 64
 
 
 class DataModule(LightningDataModule):
-    """Reads, formats and splits the data of the stage that `config` describes, and holds PPO's experience."""
+    """Reads, formats and splits the data of the stage that `config` describes, and holds PPO's experience.
 
-    def __init__(self, config: StageConfig) -> None:
+    `train` and `val`, if given, take the place of `config.data.train` and `.val`. They are strings, dicts or lists of
+    messages, in a list or a `datasets.Dataset`.
+    """
+
+    def __init__(
+        self, config: StageConfig, train: Iterable[Any] | None = None, val: Iterable[Any] | None = None
+    ) -> None:
         super().__init__()
         self.config = config
+        given = {"data.train": train, "data.val": val}
+        self._rows = {key: rows_of(rows, key) for key, rows in given.items() if rows is not None}
         self._is_read = False
         if isinstance(config, PPOConfig):
             self.buffer = ExperienceBuffer(config.minibatch_size)
@@ -32,13 +46,34 @@ class DataModule(LightningDataModule):
     def setup(self, stage: str) -> None:
         if self._is_read:
             return
-        config, reader = self.config, DataReader.for_stage(self.config)
+        config, module = self.config, self.trainer.lightning_module if self.trainer else None
+        reader = DataReader.for_stage(config, getattr(module, "source", None))
+        reader.given = self._rows
         self.split = read_split(reader, config.seed, config.most_held_out)
         self.formatter = reader.formatter
         self.order = Order(len(self.split.train), config.rows_a_step, config.seed, isinstance(config, PPOConfig))
-        self._is_read = True
         for line in (*reader.accounts, self.split):
             log.info("%s", line)
+        if isinstance(config, PPOConfig) and config.mix.train:
+            self._read_mix(config, reader.model)
+        self._is_read = True
+
+    def mix_batch(self, step: int, update: int) -> list[Tokens]:
+        """Return the rows of the supervised mix for an update, counted from 0, of a step, counted from 1."""
+        config = self.config
+        assert isinstance(config, PPOConfig)
+        updates = config.ppo.epochs * ceil(config.ppo.rollout_size / config.minibatch_size)
+        order = Order(len(self.mix.train), config.mix.batch_size, derive_seed(config.seed, "mix"), full_batches=True)
+        return [self.mix.train[row] for row in order.batch((step - 1) * updates + update)]
+
+    def _read_mix(self, config: PPOConfig, model: Source) -> None:
+        data = DataSettings(train=config.mix.train, max_length=config.mix.max_length)
+        reader = DataReader.for_stage(SFTConfig(data=data), model)
+        try:
+            self.mix = read_split(reader, config.seed, config.most_held_out)
+        except UserError as error:
+            raise UserError(str(error).replace("data.train", "mix.train")) from None
+        log.info("%s", reader.accounts[0])
 
     def train_dataloader(self) -> "Loader":
         def batch(_: int) -> list[Any]:
@@ -56,13 +91,14 @@ class DataModule(LightningDataModule):
         return batch
 
     def state_dict(self) -> dict[str, Any]:
-        return {"fingerprint": self.split.fingerprint, "examples": len(self.split.train)}
+        mix = self.mix.fingerprint if hasattr(self, "mix") else None
+        return {"fingerprint": self.split.fingerprint, "examples": len(self.split.train), "mix": mix}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if state_dict != self.state_dict() and not self.config.allow_changes:
+            key = "data.train" if state_dict["mix"] == self.state_dict()["mix"] else "mix.train"
             raise UserError(
-                f"data.train={self.config.data.train} has other rows than the checkpoint was trained on. "
-                "Restore them, or set allow_changes=true."
+                f"{key} has other rows than the checkpoint was trained on. Restore them, or set allow_changes=true."
             )
 
 

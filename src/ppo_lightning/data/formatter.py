@@ -1,5 +1,6 @@
 """The one way from a prompt and a completion to text and tokens, in every stage."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -141,6 +142,15 @@ class Formatter:
         focus = min(max(focus, head), tail)
         start = max(head, focus - max(room - (tail - focus), room // 4, 1))
         return head, start, min(start + room, tail), tail
+
+    def special_in(self, text: str) -> str | None:
+        """Return the first special token that `text` spells out."""
+        return found[0] if (found := self._special_tokens.search(text)) else None
+
+    @cached_property
+    def _special_tokens(self) -> re.Pattern[str]:
+        tokens = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
+        return re.compile("|".join(map(re.escape, tokens)) or "(?!)")
 
     @cached_property
     def turn_end_id(self) -> int | None:

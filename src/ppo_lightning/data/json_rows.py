@@ -19,12 +19,12 @@ def read_json(text: str, file: str, known: Collection[str]) -> Iterator[Row]:
     """Yield each object of the file. A bare string is a row with that `text`, and a list one of `messages`."""
     for value, where in _Scanner(text, file).values():
         if wrapped := _wrapped_rows(value, known):
-            yield from (_row(item, f"{where}, item {number}") for number, item in enumerate(wrapped, 1))
+            yield from (as_row(item, f"{where}, item {number}") for number, item in enumerate(wrapped, 1))
         else:
-            yield _row(value, where)
+            yield as_row(value, where)
 
 
-def _row(value: Any, where: str) -> Row:
+def as_row(value: Any, where: str) -> Row:
     if isinstance(value, list) and value and first_field(value[0], *SPEAKER_KEYS):
         return Row({"messages": value}, where)
     if not isinstance(value, dict | str):

@@ -1,6 +1,7 @@
 """Recognising which columns hold what, and turning a row into the record that a stage needs."""
 
 import re
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ppo_lightning.config.groups import DataSettings
@@ -34,6 +35,8 @@ class Record(NamedTuple):
     score: float | None = None
     rejected: "Record | None" = None
     """In a pair, the side that this one was chosen over."""
+    ids: Sequence[int] = ()
+    """Of a sampled completion, for a user's function that asks for them."""
 
 
 class Layout:

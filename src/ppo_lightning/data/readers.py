@@ -1,11 +1,12 @@
 """From a file, a folder or a Hub data set to rows."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
-from ppo_lightning.data.json_rows import read_json
-from ppo_lightning.data.rows import Row
+from ppo_lightning.data.json_rows import as_row, read_json
+from ppo_lightning.data.rows import Row, within_limits
 from ppo_lightning.data.tables import read_table
 from ppo_lightning.errors import UserError, first_line
 
@@ -30,11 +31,18 @@ def find_files(source: str, key: str) -> list[Path]:
 def read_rows(source: str, key: str, known: Collection[str], subset: str | None = None) -> Iterator[Row]:
     """Yield the rows of `source` in order. `known` are the plain column names by which a header is recognised."""
     if not (files := find_files(source, key)):
-        yield from _read_hub(source, key, subset)
+        yield from map(within_limits, _read_hub(source, key, subset))
     elif subset and key == "data.train":
         raise UserError(f"data.subset is for Hub data sets, and {source} is not one. Remove it.")
     for path in files:
-        yield from _read_file(path, known)
+        yield from map(within_limits, _read_file(path, known))
+
+
+def rows_of(items: Iterable[Any], key: str) -> list[Row]:
+    """Return the rows of data that the user holds in memory."""
+    if isinstance(items, str | Path | Mapping):
+        raise UserError(f"Give rows, such as a list or one split of a data set. A file's name belongs in {key}.")
+    return [as_row(item, f"{key}, row {number}") for number, item in enumerate(items, 1)]
 
 
 def files_left_out(source: str, key: str) -> list[str]:

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 from ppo_lightning.errors import UserError
 
 MISSING: Any = object()
+MOST_CHARACTERS = 10_000_000
+DEEPEST = 50
 
 
 class Row(NamedTuple):
@@ -38,3 +40,18 @@ def lookup(fields: Any, path: str) -> Any:
             return value
     head, dot, rest = path.partition(".")
     return lookup(lookup(fields, head), rest) if dot else MISSING
+
+
+def within_limits(row: Row) -> Row:
+    """Return `row`, unless it is so large or so deeply nested that it can only be a mistake."""
+    size, level = 0, [*row.fields.values()]
+    for _ in range(DEEPEST):
+        size += sum(len(value) if isinstance(value, str) else 1 for value in level)
+        if size > MOST_CHARACTERS:
+            raise row.error(f"this row has more than {MOST_CHARACTERS:,} characters. Split it into several.")
+        nested = (
+            value.values() if isinstance(value, dict) else value for value in level if type(value) in (dict, list)
+        )
+        if not (level := [inner for values in nested for inner in values]):
+            return row
+    raise row.error(f"this row is nested more than {DEEPEST} deep. Flatten it.")

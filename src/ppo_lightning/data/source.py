@@ -12,6 +12,7 @@ from ppo_lightning.config.groups import DataSettings, PromptSettings
 from ppo_lightning.config.stages import PPOConfig, SFTConfig, StageConfig
 from ppo_lightning.data.account import Account
 from ppo_lightning.data.chat_logs import join_messages
+from ppo_lightning.data.conversations import plain_text
 from ppo_lightning.data.examples import Dropped, Example, is_empty, prompt_examples, reward_examples, turns_of
 from ppo_lightning.data.formatter import Formatter
 from ppo_lightning.data.layouts import Layout, Record
@@ -39,14 +40,19 @@ class DataReader:
         self.layout = Layout(settings)
         self._parse, self._encode = partial(parse, self.layout), encode
         self.accounts: list[Account] = []
+        self.given: dict[str, list[Row]] = {}
+        """Rows that take the place of the files of `data.train` and `data.val`."""
+
+    def has(self, key: str) -> bool:
+        return key in self.given or bool(getattr(self.settings, key.removeprefix("data.")))
 
     @classmethod
     def for_prompts(cls, settings: DataSettings, model: Source, new_tokens: int) -> "DataReader":
         return cls(settings, model, Layout.prompt, prompt_examples, new_tokens)
 
     @classmethod
-    def for_stage(cls, config: StageConfig) -> "DataReader":
-        model = locate_model(config.model)
+    def for_stage(cls, config: StageConfig, model: Source | None = None) -> "DataReader":
+        model = model or locate_model(config.model)
         if isinstance(config.adapter, PromptSettings) and not model.soft_tokens:
             model = replace(model, soft_tokens=config.adapter.length)
         if isinstance(config, PPOConfig):
@@ -58,7 +64,7 @@ class DataReader:
     @cached_property
     def formatter(self) -> Formatter:
         """The format, which the first row decides together with the settings and the tokenizer."""
-        first = next(self.records("data.train" if self.settings.train else "data.val"))
+        first = next(self.records("data.train" if self.has("data.train") or not self.has("data.val") else "data.val"))
         generates, settings = self._encode is not reward_examples, self.settings
         if not generates and not first.prompt and settings.chat_template == "auto":
             settings = replace(settings, chat_template=False)  # A scorer of bare texts gets bare texts in PPO too.
@@ -74,7 +80,8 @@ class DataReader:
     def records(self, key: str) -> Iterator[Record]:
         """Yield the records of `data.train` or `data.val`."""
         source, record = self._source(key), None
-        for row in join_messages(read_rows(source, key, self.layout.known, self.settings.subset), self.settings.roles):
+        rows = self.given[key] if key in self.given else read_rows(source, key, self.layout.known, self.settings.subset)
+        for row in join_messages(iter(rows), self.settings.roles):
             yield (record := self._parse(row))
         if record is None:
             raise UserError(f"{key}={source} has no rows. Give a file with at least one.")
@@ -82,9 +89,9 @@ class DataReader:
     def examples(self, key: str) -> Iterator[tuple[Record, list[Example[Any]]]]:
         """Yield each record with its examples, which are none if it was dropped. Adds to `accounts`."""
         formatter, source = self.formatter, self._source(key)
-        account = Account(
-            source, len(find_files(source, key)), files_left_out(source, key), formatter.format.max_length
-        )
+        account = Account(source, formatter.format.max_length)
+        if key not in self.given:
+            account.files, account.files_left_out = len(find_files(source, key)), files_left_out(source, key)
         self.accounts.append(account)
         for record in tqdm(self.records(key), f"Reading {key}", unit=" rows", delay=2, mininterval=1, leave=False):
             account.read += 1
@@ -97,12 +104,22 @@ class DataReader:
                 raise record.row.error(str(error)) from None
             account.cut += any(example.cut for example in examples)
             account.split += len(examples) > 1
-            if isinstance(record.prompt, str) and not formatter.format.chat and self._encode is not prompt_examples:
-                account.unspaced += bool(RUN_TOGETHER.fullmatch(record.prompt[-1:] + record.completion[:1]))
+            self._note_pitfalls(record, account)
             yield record, examples
         account.unused_columns = self.layout.unused_columns()
         if account.dropped.total() == account.read:
             raise UserError(f"{account}\nNo row is left. Check data.columns; ppo-preview shows how rows are read.")
+
+    def _note_pitfalls(self, record: Record, account: Account) -> None:
+        has_completion = self._encode is not prompt_examples
+        if has_completion and isinstance(record.prompt, str) and not self.formatter.format.chat:
+            account.unspaced += bool(RUN_TOGETHER.fullmatch(record.prompt[-1:] + record.completion[:1]))
+        texts = (
+            plain_text(side.prompt, side.completion * has_completion) for side in (record, record.rejected) if side
+        )
+        if self.settings.chat_template is not False and (token := self.formatter.special_in(" ".join(texts))):
+            account.special += 1
+            account.first_special = account.first_special or f"{token} in {record.row.where}"
 
     def _examples(self, record: Record) -> list[Example[Any]]:
         low, high = self.settings.min_prompt_tokens, self.settings.max_prompt_tokens
@@ -119,6 +136,8 @@ class DataReader:
         return [example for record in records for example in self._encode(record, self.formatter)]
 
     def _source(self, key: str) -> str:
+        if key in self.given:
+            return key
         if not (source := self.settings.train if key == "data.train" else self.settings.val):
             raise UserError(f"{key} is not set. Give a file, a folder or a Hub data set.")
         return source

@@ -36,7 +36,7 @@ def read_split(reader: DataReader, seed: int, most_held_out: int) -> Split:
         items += [example.item for example in examples]
         ranks += [rank] * len(examples)
         digest.update(ascii(record.row.fields).encode())
-    if reader.settings.val:
+    if reader.has("data.val"):
         return Split(items, read_items(reader, "data.val"), digest.hexdigest())
     size = reader.settings.val_size
     if size is None:

@@ -97,9 +97,10 @@ def _side(sampler: Sampler, prompts: list[Prompt], reward: RewardTerms | None, s
         seeds = [derive_seed(seed, "evaluate", first + row) for row in range(len(batch))]
         side.completions += (completions := sampler.sample([prompt.ids for prompt in batch], seeds))
         if reward:
-            scores = reward.score([prompt.record for prompt in batch], [done.text for done in completions])
+            records = [p.record._replace(ids=done.tokens) for p, done in zip(batch, completions, strict=True)]
+            scores = reward.score(records, [done.text for done in completions])
             for name, values in {"reward": scores.total, **scores.terms}.items():
-                side.measures.setdefault(name, []).extend(values.tolist())
+                side.measures.setdefault(name, []).extend(values.nan_to_num().tolist())
     side.measures["length"] = [len(done.tokens) for done in side.completions]
     side.measures["cut_share"] = [float(done.finish == "length") for done in side.completions]
     side.measures["diversity"] = diversity([done.tokens for done in side.completions])

@@ -112,15 +112,14 @@ def with_soft_prompt(model: PreTrainedModel, source: Source, settings: PromptSet
     )
     adapted = get_peft_model(model, config)
     with torch.no_grad():
-        soft_prompt(adapted).copy_(
+        soft_prompt(adapted).weight.copy_(
             embeddings(torch.tensor([*islice(cycle(ids), settings.length)], device=model.device))
         )
     return adapted
 
 
-def soft_prompt(model: PeftModel) -> nn.Parameter:
-    """Return the embeddings, [tokens, width]."""
-    return model.prompt_encoder["default"].embedding.weight
+def soft_prompt(model: PeftModel) -> nn.Embedding:
+    return model.prompt_encoder["default"].embedding
 
 
 def _refuse_soft_prompt(source: Source) -> None:

@@ -7,7 +7,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 
-def blocks(model: PreTrainedModel) -> dict[str, nn.Module]:
+def blocks(model: nn.Module) -> dict[str, nn.Module]:
     """Return the blocks by name, from the bottom up. They are the members of the outermost module lists."""
     found: dict[str, nn.Module] = {}
     for name, module in model.named_modules():

@@ -6,8 +6,7 @@ from itertools import accumulate
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.nn.functional import embedding
+from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
@@ -26,13 +25,16 @@ class Body:
         self._cache_name = next((name for name in CACHE_NAMES if name in arguments), CACHE_NAMES[0])
         self._takes_positions = "position_ids" in arguments
         self.max_tokens = max_tokens
-        self.prefix: Tensor | None = None
-        """A soft prompt, [tokens, width]. Its tokens have the ids from minus its length to -1."""
+        self.prefix: nn.Embedding | None = None
+        """A soft prompt. Its tokens have the ids from minus its length to -1."""
         self._context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or max_tokens
+        self.packs = False
+
+    def try_packing(self) -> None:
         self.packs = self._takes_positions and self._packing_is_exact()
 
     def prefixed(self, ids: Sequence[int]) -> Sequence[int]:
-        return ids if self.prefix is None else [*range(-len(self.prefix), 0), *ids]
+        return ids if self.prefix is None else [*range(-self.prefix.num_embeddings, 0), *ids]
 
     def micro_batches(self, sequences: Sequence[Tokens]) -> list[list[int]]:
         """Return the rows that go through `states` together."""
@@ -71,7 +73,7 @@ class Body:
         if self.prefix is None:
             return {"input_ids": ids}
         words = self.model.get_input_embeddings()(ids.clamp(min=0))
-        soft = embedding(ids.clamp(max=-1) + len(self.prefix), self.prefix).to(words.dtype)
+        soft = self.prefix(ids.clamp(max=-1) + self.prefix.num_embeddings).to(words.dtype)
         return {"inputs_embeds": soft.where(ids[..., None] < 0, words)}
 
     def _packed(self, rows: Sequence[Sequence[int]]) -> Tensor:

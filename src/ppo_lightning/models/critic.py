@@ -11,7 +11,7 @@ from ppo_lightning.errors import UserError
 from ppo_lightning.models.adapters import add_lora
 from ppo_lightning.models.body import Body
 from ppo_lightning.models.loading import Placement
-from ppo_lightning.models.scorer import RewardCard, is_encoder, load_backbone, load_scorer
+from ppo_lightning.models.scorer import RewardCard, is_encoder, load_backbone, load_scorer, state_width
 from ppo_lightning.pretrained import Source
 from ppo_lightning.rl.moments import RunningMoments
 
@@ -29,7 +29,7 @@ class ValueHead(nn.Module):
         super().__init__()
         self.moments = RunningMoments(width)
         self.weight = nn.Parameter(torch.zeros(width))
-        self.bias = nn.Parameter(torch.zeros(()))
+        self.bias = nn.Parameter(torch.zeros(1))
 
     def forward(self, hidden: Tensor) -> Tensor:
         """Return float32 values [tokens] for `hidden` [tokens, width]."""
@@ -54,15 +54,15 @@ class RewardValueHead(ValueHead):
 class Backbone(nn.Module):
     """A separate critic below its head."""
 
-    def __init__(self, model: PreTrainedModel, adapter: AdapterSettings, max_tokens: int) -> None:
+    def __init__(self, model: PreTrainedModel, adapter: AdapterSettings, placement: Placement) -> None:
         super().__init__()
         self.model, self.adapter = model, "none" if isinstance(adapter, NoAdapter) else "lora"
         if isinstance(adapter, NoAdapter):
-            model.float().requires_grad_()
+            placement.unfreeze(model)
         else:
             add_lora(model, adapter if isinstance(adapter, LoraSettings) else LoraSettings(), task=None)
-        self.body = Body(model.eval(), max_tokens)
-        self.width = self.body.hidden([[0]]).shape[1]
+        self.body = Body(model.eval(), placement.max_tokens)
+        self.width = state_width(model)
 
 
 def load_critic(
@@ -76,8 +76,8 @@ def load_critic(
     if card and card.head == "linear":
         classifier = load_scorer(source, card, placement).model
         model, head = classifier.base_model, RewardValueHead(classifier.score.weight[0], card)
-        return Backbone(model, adapter, placement.max_tokens), head.to(placement.device)
-    backbone = Backbone(load_backbone(source, placement), adapter, placement.max_tokens)
+        return Backbone(model, adapter, placement), head.to(placement.device)
+    backbone = Backbone(load_backbone(source, placement), adapter, placement)
     return backbone, ValueHead(backbone.width).to(placement.device)
 
 

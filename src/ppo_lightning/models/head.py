@@ -109,6 +109,10 @@ def _project(hidden: Tensor, weight: Tensor) -> Tensor:
     return torch.addmm(-offset, hidden, weight.T).float().add_(offset)
 
 
+def chunk_size(is_cpu: bool) -> int:
+    return 128 if is_cpu else 1024
+
+
 def _chunks(hidden: Tensor) -> list[slice]:
-    size = 128 if hidden.is_cpu else 1024
+    size = chunk_size(hidden.is_cpu)
     return [slice(start, min(start + size, len(hidden))) for start in range(0, len(hidden), size)]

@@ -1,18 +1,28 @@
 """Loading weights onto a device, after checking that they can fit."""
 
-from dataclasses import dataclass, replace
-from typing import Any
+import logging
+from contextlib import AbstractContextManager, nullcontext
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
 
 import psutil
 import torch
-from transformers import PreTrainedModel
+from torch import nn
+from transformers import AutoModel, PreTrainedModel
 from transformers.activations import NewGELUActivation
 
 from ppo_lightning.config.groups import HardwareSettings, ModelSettings, Quantization
 from ppo_lightning.errors import UserError
 from ppo_lightning.models.matmul import route_linear_layers
 from ppo_lightning.models.quantization import BYTES, keep_trainable, quantization_config
+from ppo_lightning.models.sharding import Shards
 from ppo_lightning.pretrained import Source
+from ppo_lightning.ranks import Ranks
+
+log = logging.getLogger(__name__)
+
+Module = TypeVar("Module", bound=nn.Module)
 
 TRAINING_BYTES = 16
 """For each trained weight: itself, its gradient and AdamW's two averages, in float32."""
@@ -26,6 +36,9 @@ class Placement:
     dtype: torch.dtype
     max_tokens: int
     quantization: Quantization = None
+    ranks: Ranks = field(default_factory=Ranks)
+    shards: Shards | None = None
+    shard_rewards_from: float = 0
 
     @classmethod
     def choose(
@@ -43,6 +56,25 @@ class Placement:
         """Return the same placement for another model, which has its own quantization or none."""
         return replace(self, quantization=quantization)
 
+    def for_reward(self, source: Source, quantization: Quantization) -> "Placement":
+        """Return the placement of a reward's model. A small one is faster whole, and a quantized one must be."""
+        is_sharded = self.shards and not quantization and source.outline().num_parameters() >= self.shard_rewards_from
+        return replace(self, quantization=quantization, shards=self.shards if is_sharded else None)
+
+    def shard(self, module: Module) -> Module:
+        """Finish the loading of a module that has all its parts."""
+        if self.shards:
+            self.shards.shard(module)
+        return module
+
+    def lent(self) -> AbstractContextManager[None]:
+        """Return the context for passes without gradients that every rank makes alike."""
+        return self.shards.lent() if self.shards else nullcontext()
+
+    def unfreeze(self, model: Module) -> Module:
+        """Make every weight trainable, in float32. Sharding casts them later, a block at a time."""
+        return (model if self.shards else model.float()).requires_grad_()
+
     @property
     def memory(self) -> int:
         if self.device.type == "cuda":
@@ -51,27 +83,52 @@ class Placement:
 
 
 def load_weights(
-    auto_class: Any, source: Source, placement: Placement, tuned: bool = False, **options: Any
+    auto_class: Any, source: Source, placement: Placement, tuned: bool = False, merges: bool = False, **options: Any
 ) -> tuple[PreTrainedModel, set[str]]:
-    """Return the base model of `source` in eval mode, and the names of the weights that its files did not fill."""
-    with source.loading(), torch.device("meta"):
-        outline = auto_class.from_config(source.config(), trust_remote_code=source.trusted)
+    """Return the base model of `source` in eval mode, and the names of the weights that its files did not fill.
+
+    A model that is to be sharded stays a view of its files until then, unless the caller `merges` an adapter into it.
+    """
+    if source.model is not None:
+        model, new_weights = _copy(source, placement, auto_class), set[str]()
+    else:
+        model, new_weights = _read(auto_class, source, placement, tuned, merges and bool(source.adapter), options)
+    for weight in model.parameters():
+        weight.frozen_dtype = placement.dtype
+    _fuse_gelu(model)
+    keep_trainable(model)
+    route_linear_layers(model, transpose=not placement.shards)
+    return model.eval(), new_weights
+
+
+def _read(
+    auto_class: Any, source: Source, placement: Placement, tuned: bool, merges: bool, options: dict[str, Any]
+) -> tuple[PreTrainedModel, set[str]]:
+    outline = source.outline(auto_class)
     _check_fits(outline.num_parameters(), source, placement, tuned)
     if placement.quantization:
         options["quantization_config"] = quantization_config(placement.quantization, outline, placement.dtype)
+    if placement.shards and merges:
+        log.info("Merging %s needs the whole model in host memory. To avoid that, ppo-export it first.", source.top)
     with source.loading():
         model, report = auto_class.from_pretrained(
             source.base,
-            dtype=placement.dtype,
-            device_map=placement.device,
+            dtype="auto" if placement.shards and not merges else placement.dtype,
+            device_map="cpu" if placement.shards else placement.device,
             trust_remote_code=source.trusted,
             output_loading_info=True,
             **options,
         )
-    _fuse_gelu(model)
-    keep_trainable(model)
-    route_linear_layers(model)
-    return model.eval(), {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
+    return model, {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
+
+
+def _copy(source: Source, placement: Placement, auto_class: Any) -> PreTrainedModel:
+    """Return a copy of the user's loaded model, which training thereby leaves as it is."""
+    model = deepcopy(source.model.base_model if auto_class is AutoModel else source.model).to(placement.device)
+    for weight in model.parameters():
+        if weight.is_floating_point():
+            weight.data = weight.data.to(placement.dtype)
+    return model
 
 
 def _fuse_gelu(model: PreTrainedModel) -> None:
@@ -84,11 +141,13 @@ def _fuse_gelu(model: PreTrainedModel) -> None:
 def _check_fits(weights: int, source: Source, placement: Placement, tuned: bool) -> None:
     """Refuse before the download what cannot fit even without activations."""
     needed = weights * (TRAINING_BYTES if tuned else BYTES.get(str(placement.quantization), placement.dtype.itemsize))
+    if placement.shards and placement.device.type == "cuda":
+        needed = 0 if placement.shards.offloads else needed / placement.ranks.count
     if needed > placement.memory:
         cures = ["adapter=lora"] * tuned + ["model.dtype=bfloat16"] * (placement.dtype.itemsize > 2)
         cures += ["model.quantization=nf4"] * (placement.quantization != "nf4")
         raise UserError(
             f"{source.key}={source.top} has {weights / 1e9:.1f} billion weights and needs at least "
             f"{needed / 1e9:.0f} GB, but this {placement.device.type} has {placement.memory / 1e9:.0f} GB. "
-            f"Use {', '.join([*cures, 'a smaller model'])} or a device with more memory."
+            f"Use {', '.join([*cures, 'a smaller model'])}, or hardware=fsdp over more GPUs."
         )

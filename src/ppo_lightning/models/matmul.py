@@ -25,12 +25,13 @@ def product(rows: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
     return _Product.apply(rows, matrix, bias) if torch.is_grad_enabled() else _multiply(rows, matrix, bias)
 
 
-def route_linear_layers(model: nn.Module) -> None:
+def route_linear_layers(model: nn.Module, transpose: bool = True) -> None:
     """Make the plain linear layers of `model` use `product`. Their weights' values, shapes and names stay the same."""
+    module: Any
     for module in model.modules():
         if type(module) in (nn.Linear, Conv1D) and module.weight.is_cpu:
             module.forward = MethodType(_forward, module)
-            if isinstance(module, Conv1D) and HAS_ONEDNN:
+            if isinstance(module, Conv1D) and HAS_ONEDNN and transpose:
                 module.weight.data = module.weight.data.T.contiguous().T  # In memory as a linear layer's are.
 
 

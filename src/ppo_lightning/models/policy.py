@@ -42,28 +42,24 @@ class TokenScores(NamedTuple):
 
 
 class Policy(nn.Module):
-    def __init__(self, model: PreTrainedModel | PeftModel, source: Source, max_tokens: int) -> None:
+    def __init__(self, model: PreTrainedModel | PeftModel, source: Source, placement: Placement) -> None:
         super().__init__()
-        self.model = model.eval()
+        self.model, self.device = model.eval(), placement.device
         self.value_head: ValueHead | None = None
         self.critic: Backbone | None = None
         """What the value head reads, unless that is the policy's own hidden states."""
         self.frozen_copy: Policy | None = None
-        self.frozen_prefix: nn.Parameter | None = None
-        self.body, self.head = Body(self.lm, max_tokens), Head(self.lm)
+        self.frozen_prefix: nn.Embedding | None = None
+        self.body, self.head = Body(self.lm, placement.max_tokens), Head(self.lm)
         self.eos_ids, self.context = source.eos_ids(), source.context()
-        self.width = self._check_head(source)
+        self.width: int = self.head.layer.in_features
         if isinstance(model, PeftModel) and model.active_peft_config.is_prompt_learning:
             self.body.prefix = soft_prompt(model)
-            self.context = replace(source, soft_tokens=len(self.body.prefix)).context()
+            self.context = replace(source, soft_tokens=self.body.prefix.num_embeddings).context()
 
     @property
     def lm(self) -> PreTrainedModel:
         return self.model.get_base_model() if isinstance(self.model, PeftModel) else self.model
-
-    @property
-    def device(self) -> torch.device:
-        return self.body.model.device
 
     @property
     def is_float32(self) -> bool:
@@ -72,11 +68,18 @@ class Policy(nn.Module):
         return self.body.model.dtype == torch.float32 and not is_rounded
 
     def forward(
-        self, sequences: Sequence[Tokens], temperature: float = 1.0, entropy: bool = False, reference: bool = False
+        self,
+        sequences: Sequence[Tokens],
+        temperature: float = 1.0,
+        entropy: bool = False,
+        reference: bool = False,
+        valued: bool = True,
     ) -> TokenScores:
         """Score the sequences' spans, one micro-batch at a time, under the policy or its `reference`."""
         if not reference:
-            return TokenScores(*self._by_micro_batch(sequences, lambda rows: self._score(rows, temperature, entropy)))
+            return TokenScores(
+                *self._by_micro_batch(sequences, lambda rows: self._score(rows, temperature, entropy, valued))
+            )
         with torch.no_grad(), self.as_reference() as policy:
             return TokenScores(
                 *policy._by_micro_batch(sequences, lambda rows: policy._score(rows, temperature, valued=False))
@@ -156,8 +159,11 @@ class Policy(nn.Module):
         return self.value_head(hidden)
 
     @torch.no_grad()
-    def _check_head(self, source: Source) -> int:
-        """Make sure that the head applied by hand gives the model's own logits, and return the states' width."""
+    def probe(self, source: Source) -> None:
+        """Find out where sequences can be packed, and make sure that the head by hand gives the model's own logits."""
+        for part in (self, self.critic, self.frozen_copy):
+            if part is not None:
+                part.body.try_packing()
         hidden = self.body.hidden([[0, 1]])
         own = self.lm(input_ids=torch.tensor([[0, 1]], device=self.device), use_cache=False).logits[0].float()
         if (self.head.logits(hidden) - own).abs().max() > 0.02 * own.abs().max():
@@ -165,37 +171,55 @@ class Policy(nn.Module):
                 f"{source.key}={source.top} changes its logits in a way that the scoring pass does not know "
                 f"({self.lm.config.model_type}), so it would be trained wrongly. Use another architecture."
             )
-        return hidden.shape[1]
 
 
-def load_policy(
-    source: Source, placement: Placement, adapter: AdapterSettings | None = None, for_ppo: bool = False
+def load_policy(source: Source, placement: Placement, adapter: AdapterSettings | None = None) -> Policy:
+    """Return a policy to train with `adapter` or, without one, only to run."""
+    return _finish(Policy(_load(source, placement, adapter), source, placement), source, placement)
+
+
+def load_ppo_policy(
+    source: Source, placement: Placement, adapter: AdapterSettings, critic: Callable[[Policy], None]
 ) -> Policy:
-    """Return a policy to train with `adapter` or, without one, only to run. PPO's has a value head and a reference."""
-    model, new_weights = load_weights(AutoModelForCausalLM, source, placement, tuned=isinstance(adapter, NoAdapter))
-    if new_weights or any("Classification" in name for name in model.config.architectures or ()):
-        raise UserError(f"{source.key}={source.top} is not a whole causal language model. Give one, such as gpt2.")
-    frozen_copy = None
-    match adapter:
-        case None:
-            model = load_adapter(model, source) if source.adapter else model
-        case NoAdapter():
-            model = merge_adapter(model, source)
-            if for_ppo:
-                frozen_copy = Policy(deepcopy(model).requires_grad_(False), source, placement.max_tokens)
-            model = model.float().requires_grad_()
-        case PromptSettings():
-            model = with_soft_prompt(model, source, adapter)
-        case LoraSettings() if source.adapter:
-            model = continue_lora(model, source, adapter)
-            if for_ppo:
-                model.load_adapter(source.adapter, "reference")
-                model.set_adapter("default")
-        case LoraSettings():
-            model = add_lora(model, adapter, "CAUSAL_LM")
-    policy = Policy(model, source, placement.max_tokens)
-    if for_ppo:
-        policy.frozen_copy, policy.value_head = frozen_copy, ValueHead(policy.width).to(placement.device)
-        if source.soft_tokens:
-            policy.frozen_prefix = nn.Parameter(soft_prompt(model).clone(), requires_grad=False)
+    """Return a policy with its reference. `critic` gives it a value head and a backbone for that, if it needs them."""
+    policy = Policy(model := _load(source, placement, adapter), source, placement)
+    if isinstance(adapter, NoAdapter):
+        policy.frozen_copy = Policy(_merged(source, placement).requires_grad_(False), source, placement)
+    elif source.soft_tokens:
+        policy.frozen_prefix = deepcopy(soft_prompt(model)).requires_grad_(False)
+    elif source.adapter:
+        model.load_adapter(source.adapter, "reference", torch_device="cpu")
+        model.set_adapter("default")
+    critic(policy)
+    return _finish(policy, source, placement)
+
+
+def _finish(policy: Policy, source: Source, placement: Placement) -> Policy:
+    placement.shard(policy)
+    with placement.lent():
+        policy.probe(source)
     return policy
+
+
+def _load(source: Source, placement: Placement, adapter: AdapterSettings | None) -> PreTrainedModel | PeftModel:
+    if isinstance(adapter, NoAdapter):
+        return placement.unfreeze(_merged(source, placement, tuned=True))
+    model = _language_model(source, placement)
+    match adapter:
+        case PromptSettings():
+            return with_soft_prompt(model, source, adapter)
+        case LoraSettings():
+            return continue_lora(model, source, adapter) if source.adapter else add_lora(model, adapter, "CAUSAL_LM")
+    return (load_adapter(model, source) if source.adapter else model).requires_grad_(False)
+
+
+def _merged(source: Source, placement: Placement, tuned: bool = False) -> PreTrainedModel:
+    return merge_adapter(_language_model(source, placement, tuned=tuned, merges=True), source)
+
+
+def _language_model(source: Source, placement: Placement, **options: bool) -> PreTrainedModel:
+    model, new_weights = load_weights(AutoModelForCausalLM, source, placement, **options)
+    is_classifier = any("Classification" in name for name in model.config.architectures or ())
+    if new_weights or is_classifier or model.get_output_embeddings() is None:
+        raise UserError(f"{source.key}={source.top} is not a whole causal language model. Give one, such as gpt2.")
+    return model

@@ -68,9 +68,9 @@ class Scorer(nn.Module):
     def micro_batches(self, lengths: Sequence[int]) -> list[list[int]]:
         return padded_groups(lengths, self.max_tokens, PASS_COST)
 
-    def forward(self, rows: Rows, segments: Rows | None = None) -> Tensor:
+    def forward(self, rows: Rows, segments: Rows | None = None, one_pass: bool = False) -> Tensor:
         """Return float32 outputs, [rows, labels], from passes of like lengths. `segments` are a pair's token types."""
-        groups = self.micro_batches([len(row) for row in rows])
+        groups = [[*range(len(rows))]] if one_pass else self.micro_batches([len(row) for row in rows])
         outputs = torch.cat(
             [self._outputs([rows[i] for i in group], segments and [segments[i] for i in group]) for group in groups]
         )
@@ -110,7 +110,7 @@ def new_scorer(source: Source, adapter: AdapterSettings, head: str, placement: P
         if name in new_weights and name == "score.weight":
             nn.init.zeros_(weight)
     if not isinstance(adapter, LoraSettings):
-        return Scorer(model.requires_grad_().float(), placement.max_tokens)
+        return Scorer(placement.unfreeze(model), placement.max_tokens)
     if any(".pooler." in name for name in new_weights):
         heads.append("pooler")
     return Scorer(add_lora(model, adapter, "SEQ_CLS", heads), placement.max_tokens)
@@ -138,6 +138,11 @@ def is_encoder(config: Any) -> bool:
     return config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 
+def state_width(model: PreTrainedModel) -> int:
+    width = model.get_input_embeddings().embedding_dim
+    return getattr(model.config, "word_embed_proj_dim", None) or getattr(model.config, "hidden_size", width)
+
+
 def padding_id(tokenizer: Any) -> int | None:
     return tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
 
@@ -147,7 +152,7 @@ def _padded(rows: Rows, pad: int, device: torch.device) -> Tensor:
 
 
 def _classifier(source: Source, placement: Placement, **options: Any) -> tuple[PreTrainedModel, set[str]]:
-    model, new_weights = load_weights(AutoModelForSequenceClassification, source, placement, **options)
+    model, new_weights = load_weights(AutoModelForSequenceClassification, source, placement, merges=True, **options)
     if _adapts_classifier(source):
         return merge_adapter(model, source), set()
     return _with_lm_adapter(model, source), new_weights
@@ -181,6 +186,5 @@ def _has_one_output(source: Source) -> bool:
 
 
 def _two_layers(model: PreTrainedModel) -> nn.Module:
-    width = model.get_input_embeddings().embedding_dim
-    width = getattr(model.config, "word_embed_proj_dim", None) or getattr(model.config, "hidden_size", width)
+    width = state_width(model)
     return nn.Sequential(nn.LayerNorm(width), nn.Linear(width, width), nn.GELU(), nn.Linear(width, 1)).to(model.device)

@@ -5,6 +5,7 @@ from hashlib import blake2b
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import PreTrainedModel
 
 from ppo_lightning.errors import UserError
@@ -28,7 +29,7 @@ def load_trained_state(module: nn.Module, state: Mapping[str, Tensor]) -> None:
             "of another shape. Use the model and adapter settings in the run's config.yaml."
         )
     for name, tensor in own.items():
-        tensor.copy_(state[name])
+        tensor.copy_(like(state[name], tensor))
 
 
 def frozen_fingerprint(module: nn.Module) -> str:
@@ -36,6 +37,18 @@ def frozen_fingerprint(module: nn.Module) -> str:
     digest = blake2b(digest_size=16)
     for weight in module.parameters():
         if not weight.requires_grad:
-            values = weight.data.flatten()[:: weight.numel() // SAMPLED_VALUES + 1]
+            values = whole(weight.data).flatten()[:: weight.numel() // SAMPLED_VALUES + 1]
             digest.update(values.to("cpu", torch.bfloat16).float().numpy().tobytes())
     return digest.hexdigest()
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """Return a tensor, gathered if it is sharded. Every rank must ask."""
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def like(tensor: Tensor, weight: Tensor) -> Tensor:
+    """Return this rank's shard of `tensor` if `weight` is sharded, and otherwise all of it."""
+    if not isinstance(weight, DTensor):
+        return tensor
+    return distribute_tensor(tensor.contiguous(), weight.device_mesh, weight.placements, src_data_rank=None)

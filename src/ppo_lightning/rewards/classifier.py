@@ -24,11 +24,14 @@ log = logging.getLogger(__name__)
 class Classifier(Part[LabelTerm]):
     """Scores text, with the model's own tokenizer and format."""
 
+    _has_warned = False
+
     def __init__(self, settings: LabelTerm, placement: Placement) -> None:
         super().__init__(settings, placement)
         source = locate_model(settings, "reward")
         card = RewardCard.read(source)
-        self.scorer = load_scorer(source, card, placement.quantized(settings.quantization))
+        placement = placement.for_reward(source, settings.quantization)
+        self.scorer = placement.shard(load_scorer(source, card, placement))
         if card and settings.output != "probability":
             self.mean, self.std = card.mean, card.std
         if card:
@@ -46,6 +49,9 @@ class Classifier(Part[LabelTerm]):
     @torch.no_grad()
     def __call__(self, records: Sequence[Record]) -> list[float]:
         texts = [record._replace(prompt=self._prompt(record)) for record in records]
+        if not self._has_warned and (token := self.formatter.special_in(" ".join(x.completion for x in records))):
+            log.warning("A completion spells out %s, which %s reads as its special token.", token, self.settings.name)
+            self._has_warned = True
         outputs = self.scorer([self.formatter.scored_ids(text)[0] or [0] for text in texts])
         if self.classes is None:
             return (outputs.sigmoid() if self.settings.output == "probability" else outputs)[:, 0].tolist()

@@ -21,12 +21,14 @@ class Fluency(Part[FluencyReward]):
     def __init__(self, settings: FluencyReward, placement: Placement) -> None:
         super().__init__(settings, placement)
         source = locate_model(settings, "reward")
-        self.lm, self.tokenizer = load_policy(source, placement.quantized(settings.quantization)), source.tokenizer()
+        placement = placement.for_reward(source, settings.quantization)
+        self.lm, self.tokenizer = load_policy(source, placement), source.tokenizer()
         starts = [id_ for id_ in (self.tokenizer.bos_token_id, self.tokenizer.eos_token_id) if id_ is not None]
         if not starts:
             raise UserError(f"reward.name={settings.name} has no BOS or EOS token to start from. Use another model.")
         self.start = starts[:1]
-        self.alone = self.lm.head.logits(self.lm.body.states([Tokens.join(self.start, [0])]))[0].log_softmax(0)
+        with placement.lent():
+            self.alone = self.lm.head.logits(self.lm.body.states([Tokens.join(self.start, [0])]))[0].log_softmax(0)
 
     @torch.no_grad()
     def __call__(self, records: Sequence[Record]) -> list[float]:

@@ -1,13 +1,15 @@
 """`reward=function`: finding the user's own function, and giving it the arguments that it asks for."""
 
+import asyncio
 import importlib
 import inspect
 import sys
+import traceback
 from collections.abc import Iterable, Iterator, Sequence
 from copy import deepcopy
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from ppo_lightning.data.conversations import message
@@ -18,38 +20,51 @@ from ppo_lightning.rewards.part import Part
 from ppo_lightning.rewards.protocol import Reward
 
 
+class Raised(UserError):
+    """The user's function raised, on a row that is not yet known."""
+
+
+class Misfit(UserError):
+    """The function's arguments or its answer have the wrong form, which no other try will mend."""
+
+
 class Function(Part[None]):
+    state = SimpleNamespace(global_step=0, max_steps=0)
+    """What TRL calls `trainer_state`."""
+
     def __init__(self, reward: Reward) -> None:
         self.settings = None
         self.reward, self.name = reward, getattr(reward, "__name__", type(reward).__name__)
 
     def __call__(self, records: Sequence[Record]) -> list[Any]:
-        arguments = deepcopy(self._arguments(_batch(records)))
+        arguments = deepcopy(self._arguments(records))
         try:
             answer = self.reward(**arguments)
+            answer = asyncio.run(answer) if inspect.iscoroutine(answer) else answer
             answer = list(answer) if isinstance(answer, Iterator) else answer
         except Exception as error:
-            raise UserError(f"The reward {self.name} raised {describe(error)} Mend it, and run again.") from error
+            raise Raised(f"the reward {self.name} raised {describe(error)}\nMend it, and run again.") from error
         is_scalar = isinstance(answer, str | dict) or getattr(answer, "ndim", None) == 0
         is_list = isinstance(answer, Iterable) and not is_scalar
         values = list(answer) if is_list else []
         if len(values) != len(records):
             gave = f"{len(values)} scores" if is_list else f"a {type(answer).__name__}"
-            raise UserError(
+            raise Misfit(
                 f"The reward {self.name} returned {gave} for {len(records)} completions. Return a list with one each."
             )
         return values
 
-    def _arguments(self, batch: dict[str, list[Any]]) -> dict[str, list[Any]]:
-        parameters = inspect.signature(self.reward).parameters.values()
+    def _arguments(self, records: Sequence[Record]) -> dict[str, Any]:
+        batch, parameters = _batch(records), inspect.signature(self.reward).parameters.values()
+        on_request = {"completion_ids": [list(record.ids) for record in records], "trainer_state": self.state}
         arguments = dict(batch) if any(p.kind is p.VAR_KEYWORD for p in parameters) else {}
         for parameter in parameters:
             if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
                 continue
-            if (column := lookup(batch, parameter.name)) is not MISSING:
+            if (column := lookup(on_request | batch, parameter.name)) is not MISSING:
                 arguments[parameter.name] = column
             elif parameter.default is parameter.empty:
-                raise UserError(
+                raise Misfit(
                     f"The reward {self.name} takes `{parameter.name}`, which is not among {', '.join(batch)}. "
                     "Rename the argument, or add that column to the data."
                 )
@@ -80,7 +95,7 @@ def load_function(reference: str) -> Reward:
         found = getattr(module, name, None)
         reward = found() if inspect.isclass(found) else found
     except Exception as error:
-        raise UserError(f"reward.function={reference} failed to load: {describe(error)} Mend it.") from error
+        raise UserError(f"reward.function={reference} failed to load: {describe(error)}\nMend it.") from error
     if not callable(reward):
         names = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
         raise UserError(f"reward.function: {where} has no function {name} (it has: {', '.join(names)}). Name one.")
@@ -88,12 +103,13 @@ def load_function(reference: str) -> Reward:
 
 
 def describe(error: Exception) -> str:
-    """Return an exception with the first place in the user's own code that it passed."""
+    """Return an exception with the frames that it passed, from the user's own code on."""
     trace = error.__traceback__
-    while trace and trace.tb_frame.f_globals.get("__name__", "").startswith(("ppo_lightning.", "importlib", "_frozen")):
+    while trace and trace.tb_frame.f_globals.get("__name__", "").startswith(
+        ("ppo_lightning.", "importlib", "_frozen", "asyncio")
+    ):
         trace = trace.tb_next
-    place = f" ({trace.tb_frame.f_code.co_filename}, line {trace.tb_lineno})" if trace else ""
-    return f"{type(error).__name__}: {error}{place}."
+    return f"{type(error).__name__}: {error}\n{''.join(traceback.format_tb(trace))}".rstrip()
 
 
 def _import_file(path: Path) -> ModuleType:

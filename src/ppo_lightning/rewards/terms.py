@@ -1,19 +1,24 @@
 """The run's whole reward: building its terms, checking their answers, and adding them up."""
 
-import math
+import logging
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ppo_lightning.config.rewards import CombinedReward, FunctionReward, RewardSettings, TermSettings
+from ppo_lightning.config.stages import RewardErrorSettings
 from ppo_lightning.data.layouts import Record
 from ppo_lightning.errors import UserError
 from ppo_lightning.models.loading import Placement
+from ppo_lightning.ranks import Ranks
 from ppo_lightning.rewards.classifier import Classifier
+from ppo_lightning.rewards.failures import score_or_fail
 from ppo_lightning.rewards.fluency import Fluency
 from ppo_lightning.rewards.function import Function, load_function
 from ppo_lightning.rewards.judge import Judge
@@ -23,6 +28,8 @@ from ppo_lightning.rewards.part import Part
 from ppo_lightning.rewards.protocol import Reward
 from ppo_lightning.rewards.rules import Digits, Exact, Length, Regex
 from ppo_lightning.rewards.zero_shot import ZeroShot
+
+log = logging.getLogger(__name__)
 
 PARTS: dict[str, type[Part[Any]]] = {
     "sentiment": Classifier,
@@ -48,7 +55,9 @@ class Scores(NamedTuple):
     standardised: Tensor
     """The same, after each reward model's recorded mean and deviation. This is what PPO learns from."""
     terms: dict[str, Tensor]
-    """Under the names by which they are logged. A reward that is not a combination has none."""
+    """Under the names by which they are logged. A reward that is not a combination has none. NaN is unjudged."""
+    failed: int
+    """How many scores are `reward_errors.score`."""
 
 
 @dataclass
@@ -67,27 +76,17 @@ class Term:
         except UserError as error:
             if name is None:
                 raise
-            raise UserError(
-                re.sub(r"(?<!\S)reward\.(?!py)(?=[a-z])", lambda _: f"reward.terms.{name}.", str(error))
-            ) from error
-
-    def score(self, records: Sequence[Record]) -> Tensor:
-        return torch.tensor([self._number(*pair) for pair in zip(self.part(records), records, strict=True)])
-
-    def _number(self, value: Any, record: Record) -> float:
-        try:
-            number = math.nan if isinstance(value, str) else float(value)
-        except (TypeError, ValueError, RuntimeError, OverflowError):
-            number = math.nan
-        if not abs(number) <= torch.finfo(torch.float32).max:
-            raise record.row.error(f"the reward {self.name} returned {value!r}. Return a finite number for every row.")
-        return number
+            own_keys = re.sub(r"(?<!\S)reward\.(?!py)(?=[a-z])", lambda _: f"reward.terms.{name}.", str(error))
+            raise UserError(own_keys) from error
 
 
 @dataclass
 class RewardTerms:
     terms: list[Term]
     combination: CombinedReward | None = None
+    ranks: Ranks = field(default_factory=Ranks)
+    on_error: RewardErrorSettings = field(default_factory=RewardErrorSettings)
+    _has_warned: bool = False
 
     @classmethod
     def build(cls, settings: RewardSettings, placement: Placement) -> "RewardTerms":
@@ -100,6 +99,11 @@ class RewardTerms:
         function = Function(reward)
         return cls([Term(function.name, function)])
 
+    def tell_progress(self, step: int, steps: int) -> None:
+        for term in self.terms:
+            if isinstance(term.part, Function):
+                term.part.state = SimpleNamespace(global_step=step, max_steps=steps)
+
     def check(self, prompts: Iterable[Record]) -> None:
         for record in prompts:
             for term in self.terms:
@@ -107,17 +111,26 @@ class RewardTerms:
 
     def score(self, prompts: Sequence[Record], completions: Sequence[str]) -> Scores:
         records = [record._replace(completion=text) for record, text in zip(prompts, completions, strict=True)]
-        scored = [(term, term.score(records)) for term in self.terms]
+        outcomes = [
+            self.ranks.map(partial(score_or_fail, term.part, term.name, self.on_error), records) for term in self.terms
+        ]
+        scores = [torch.tensor([outcome.score for outcome in own]) for own in outcomes]
+        scored = list(zip(self.terms, scores, strict=True))
+        if not self._has_warned and (unjudged := torch.stack(scores).isnan().all(0)).any():
+            where = records[int(unjudged.int().argmax())].row.where
+            log.warning("%s: every reward gave None, so the row gets 0, as any later such row will.", where)
+            self._has_warned = True
         is_empty = torch.tensor([not text.strip() for text in completions])
         return Scores(
-            self._combine([scores for _, scores in scored], is_empty),
+            self._combine(scores, is_empty),
             self._combine([(scores - term.part.mean) / term.part.std for term, scores in scored], is_empty),
             {f"reward/terms/{term.name}": scores for term, scores in scored if self.combination},
+            sum(outcome.failed for own in outcomes for outcome in own),
         )
 
     def _combine(self, scores: list[Tensor], is_empty: Tensor) -> Tensor:
         weights = torch.tensor([term.weight for term in self.terms])
-        total, how = (weights[:, None] * torch.stack(scores)).sum(0), self.combination
+        total, how = (weights[:, None] * torch.stack(scores)).nansum(0), self.combination
         if how is None:
             return total
         if how.kind == "mean" and weights.any():

@@ -20,7 +20,8 @@ class ZeroShot(Part[ZeroShotReward]):
     def __init__(self, settings: ZeroShotReward, placement: Placement) -> None:
         super().__init__(settings, placement)
         source = locate_model(settings, "reward")
-        self.scorer = load_scorer(source, None, placement.quantized(settings.quantization))
+        placement = placement.for_reward(source, settings.quantization)
+        self.scorer = placement.shard(load_scorer(source, None, placement))
         self.tokenizer, self.context = source.tokenizer(), source.context()
         self.tokenizer.truncation_side = "left"
         self.classes = Classes(settings.labels, settings) if settings.labels else None

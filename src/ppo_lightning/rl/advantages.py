@@ -31,3 +31,20 @@ def whiten(values: Tensor) -> Tensor:
     """Return `values` [tokens] with mean 0 and variance 1. A lone value has no spread to measure, and becomes 0."""
     variance = values.var() if len(values) > 1 else values.new_zeros(())
     return (values - values.mean()) * torch.rsqrt(variance + 1e-8)
+
+
+def group_relative(rewards: Tensor, divide_by_deviation: bool) -> Tensor:
+    """Return GRPO's advantages: each reward less its group's mean. Both are [groups, completions]."""
+    centred = rewards - rewards.mean(1, keepdim=True)
+    return centred / (rewards.std(1, keepdim=True) + 1e-4) if divide_by_deviation else centred
+
+
+def leave_one_out(rewards: Tensor) -> Tensor:
+    """Return RLOO's advantages: each reward less the mean of its group's others. Both are [groups, completions]."""
+    size = rewards.shape[1]
+    return (rewards - rewards.mean(1, keepdim=True)) * size / (size - 1)
+
+
+def completion_sums(values: Tensor, lengths: Tensor) -> Tensor:
+    """Return the sum of `values` [tokens] over each completion, [completions]."""
+    return torch.stack([own.sum() for own in values.split(lengths.tolist())])

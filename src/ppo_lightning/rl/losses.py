@@ -5,10 +5,12 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 
-def clipped_policy_loss(log_ratio: Tensor, advantages: Tensor, clip: float) -> tuple[Tensor, Tensor]:
+def clipped_policy_loss(
+    log_ratio: Tensor, advantages: Tensor, clip: float, clip_high: float | None = None
+) -> tuple[Tensor, Tensor]:
     """Return PPO's pessimistic surrogate, and where clipping took effect. All tensors are [tokens]."""
     ratio = log_ratio.exp()
-    plain, clipped = -advantages * ratio, -advantages * ratio.clamp(1 - clip, 1 + clip)
+    plain, clipped = -advantages * ratio, -advantages * ratio.clamp(1 - clip, 1 + (clip_high or clip))
     return torch.maximum(plain, clipped), clipped > plain
 
 

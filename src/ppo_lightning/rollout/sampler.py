@@ -12,6 +12,7 @@ from ppo_lightning.config.groups import SamplingSettings
 from ppo_lightning.data.formatter import Formatter
 from ppo_lightning.errors import UserError
 from ppo_lightning.models.policy import Policy
+from ppo_lightning.ranks import Ranks
 from ppo_lightning.rl.sampling import draw
 from ppo_lightning.seeding import derive_seed
 from ppo_lightning.words import count_words, ends_sentence
@@ -50,6 +51,10 @@ class Sampler:
             for _ in self._decode([completions[row] for row in rows], [seeds[row] for row in rows]):
                 pass
         return completions
+
+    def sample_on(self, ranks: Ranks, prompts: Sequence[Sequence[int]], seeds: Sequence[int]) -> list[Completion]:
+        """Return the same on every rank, each of which samples its share."""
+        return ranks.map(lambda own: self.sample(*zip(*own, strict=True)), [*zip(prompts, seeds, strict=True)])
 
     def stream(self, prompt: Sequence[int], seed: int) -> Iterator[str]:
         """Yield the text of one completion in pieces, each as soon as no later token can change it."""

@@ -57,8 +57,8 @@ def open_speaker(
         return Endpoint(model.name, endpoint, sampling)
     if endpoint != EndpointSettings():
         raise UserError("The endpoint's settings do nothing without its address. Set endpoint.url.")
-    placement = placement.quantized(model.quantization)
-    return Local(model.name, chat_sampler(locate_model(model, group), placement, sampling, max_rows))
+    source = locate_model(model, group)
+    return Local(model.name, chat_sampler(source, placement.for_reward(source, model.quantization), sampling, max_rows))
 
 
 def chat_sampler(

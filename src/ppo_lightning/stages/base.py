@@ -1,12 +1,17 @@
 """What the three stages share: the optimizer step, reporting, and the content of a checkpoint."""
 
-from collections.abc import Mapping
-from dataclasses import asdict, replace
+import logging
+import math
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import asdict
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
 from lightning import LightningModule
+from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor, nn
 from torchmetrics import Metric
 
@@ -16,10 +21,16 @@ from ppo_lightning.data.formatter import Formatter
 from ppo_lightning.errors import UserError
 from ppo_lightning.models.allocator import keep_freed_memory
 from ppo_lightning.models.loading import Placement
-from ppo_lightning.models.weights import frozen_fingerprint, load_trained_state, trained_state
+from ppo_lightning.models.weights import frozen_fingerprint, load_trained_state, trained_state, whole
+from ppo_lightning.pretrained import Source, locate_model
 from ppo_lightning.rl.schedule import lr_share
 from ppo_lightning.seeding import derive_seed
+from ppo_lightning.stages.setting import placement_under
+from ppo_lightning.stages.strategy import ShardedStrategy
 
+log = logging.getLogger(__name__)
+
+Row = TypeVar("Row")
 Config = TypeVar("Config", bound=StageConfig)
 
 
@@ -36,6 +47,7 @@ class Stage(LightningModule, Generic[Config]):
         self.is_built = False
         self.is_mid_update = False
         """Whether the weights are part of the way through a step, and so must not be saved."""
+        self.skipped_in_a_row = 0
         self.validation_metrics: dict[str, float] = {}
         self.samples: list[dict[str, Any]] = []
         """Of the latest training step or validation: dicts of `prompt`, `completion` and whatever else is known."""
@@ -52,20 +64,27 @@ class Stage(LightningModule, Generic[Config]):
     def data(self) -> DataModule:
         return self.trainer.datamodule  # type: ignore[attr-defined]
 
+    @cached_property
+    def source(self) -> Source:
+        return locate_model(self.config.model)
+
+    def use_loaded(self, model: Any, tokenizer: Any) -> None:
+        if model is not None:
+            self.source = Source.of(model, tokenizer)
+        elif tokenizer is not None:
+            raise UserError("tokenizer= goes with a loaded model. Pass model= as well, or neither.")
+
+    def setup(self, stage: str) -> None:
+        if isinstance(strategy := self.trainer.strategy, DDPStrategy):
+            # Every rank loads the same weights, and a pass may leave some of them out.
+            strategy._ddp_kwargs |= {"find_unused_parameters": True, "broadcast_buffers": False, "init_sync": False}
+
     def configure_model(self) -> None:
         if not self.is_built:
-            self.load(self.choose_placement(), self.data.formatter)
-
-    def choose_placement(self) -> Placement:
-        self._check_trainer()
-        device, precision = self.trainer.strategy.root_device, self.trainer.precision
-        placement = Placement.choose(self.config.model, self.config.hardware, device, precision)
-        # Tuned weights are float32, and a reference that is rounded differently would start at a KL above 0.
-        is_float32 = self.config.trains_every_weight and self.config.model.dtype == "auto"
-        return replace(placement, dtype=torch.float32) if is_float32 else placement
+            self.load(placement_under(self.trainer, self.config, self.source), self.data.formatter)
 
     def load(self, placement: Placement, formatter: Formatter) -> None:
-        self.formatter = formatter
+        self.placement, self.ranks, self.formatter = placement, placement.ranks, formatter
         torch.manual_seed(derive_seed(self.config.seed, "weights"))
         self.build(placement, formatter)
         self.fingerprint, self.is_built = frozen_fingerprint(self), True
@@ -89,16 +108,18 @@ class Stage(LightningModule, Generic[Config]):
         return {"params": weights, "lr": lr}
 
     def on_train_start(self) -> None:
-        if self.device.type == "cpu":
+        if len({*self.ranks.gather((self.global_step, self.data.split.fingerprint, self.fingerprint))}) > 1:
+            raise UserError("The ranks see different data, weights or checkpoints. Put them on a shared file system.")
+        if self.placement.device.type == "cpu":
             keep_freed_memory()
         self._full_rates = [group["lr"] for group in self.parameter_groups()]
         for group in self.trainer.optimizers[0].param_groups:
             group.update(self._adamw_options())  # A checkpoint has brought its own.
-        # The fused optimizer pairs values by their place in memory, which for a weight depends on the machine.
+        # A loaded state is a view of the checkpoint's file. It must also lie in memory as its weight does on this
+        # machine, since the fused optimizer pairs values by their place.
         for weight, state in self.trainer.optimizers[0].state.items():
             for name, value in state.items():
-                if value.shape == weight.shape and value.stride() != weight.stride():
-                    state[name] = torch.empty_like(weight).copy_(value)
+                state[name] = torch.empty_like(weight).copy_(value) if value.ndim else value.clone()
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         """Set what depends on the step alone, so that a resumed run has nothing to restore."""
@@ -106,28 +127,46 @@ class Stage(LightningModule, Generic[Config]):
         share = lr_share(self.global_step, optim.warmup_steps, optim.decay_steps, optim.final_lr_share)
         for group, rate in zip(self.trainer.optimizers[0].param_groups, self._full_rates, strict=True):
             group["lr"] = rate * share
-        torch.manual_seed(derive_seed(self.config.seed, "step", self.step))
+        torch.manual_seed(derive_seed(self.config.seed, "step", self.step, self.ranks.index))
         self.samples = []
 
-    def apply_gradients(self) -> Tensor:
-        """Clip the gradients, take an optimizer step, and return the first group's gradient norm before clipping."""
+    def accumulate(
+        self, batch: Sequence[Row], plan: Callable[[list[Row]], list[list[int]]], measure: Callable[[list[int]], Tensor]
+    ) -> Tensor:
+        """Add up the gradient of a batch, of which each rank takes its share in the micro-batches that `plan` gives.
+
+        `measure` turns rows into [measures], the first of which is their part of the loss. Return every micro-batch's
+        measures from every rank, [micro-batches, measures].
+        """
+        shares = self.ranks.shares(len(batch))
+        plans = [[[share[row] for row in rows] for rows in plan([batch[row] for row in share])] for share in shares]
+        own, passes, measures = plans[self.ranks.index], max(map(len, plans)), []
+        unsynchronised = getattr(self.trainer.strategy, "block_backward_sync", nullcontext)
+        for number in range(passes):
+            with unsynchronised() if number < passes - 1 else nullcontext():
+                # A rank that has run out of rows still joins the collectives, with a pass that counts for nothing.
+                measures.append(measure(own[number]) if number < len(own) else measure([0]) * 0)
+                self.manual_backward(measures[-1][0] * self.ranks.count)  # The ranks' gradients are averaged.
+            measures[-1] = measures[-1].detach()
+        return torch.cat(self.ranks.gather(torch.stack(measures).cpu()))
+
+    def apply_gradients(self) -> dict[str, float]:
+        """Clip the gradients and take an optimizer step, unless they are not finite. Return the metrics of that."""
         optimizer: Any = self.optimizers()
         if scaler := getattr(self.trainer.precision_plugin, "scaler", None):
             scaler.unscale_(optimizer.optimizer)
         limit = self.config.optim.max_grad_norm or float("inf")
-        norms = [nn.utils.clip_grad_norm_(group["params"], limit) for group in optimizer.param_groups]
-        if not scaler and not all(norm.isfinite() for norm in norms):
-            raise UserError(
-                f"The gradient at step {self.step} is not finite. "
-                "Lower optim.lr, avoid model.dtype=fp16, or bring rewards and scores nearer to size 1."
-            )
-        self.is_mid_update = True
+        norms = [whole(nn.utils.clip_grad_norm_(group["params"], limit)).item() for group in optimizer.param_groups]
+        is_finite, self.is_mid_update = all(map(math.isfinite, norms)), True
+        self.skipped_in_a_row = 0 if is_finite else self.skipped_in_a_row + 1
+        if not is_finite:
+            self._skip(optimizer, is_scaled=bool(scaler))
         if self.global_step < self.step:
             optimizer.step()  # Lightning counts this call, so only a step's first update makes it.
         else:
             self.trainer.strategy.optimizer_step(optimizer.optimizer, lambda: None)
         optimizer.zero_grad()
-        return norms[0]
+        return {"optim/skipped": float(not is_finite)} | ({"optim/grad_norm": norms[0]} if is_finite else {})
 
     def finish_step(self, metrics: Mapping[str, Any]) -> dict[str, Any]:
         """Report a training step, and return what `training_step` hands to callbacks."""
@@ -147,13 +186,18 @@ class Stage(LightningModule, Generic[Config]):
         self.samples = []
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint["state_dict"] = trained_state(self)
+        state = trained_state(self)
+        if isinstance(strategy := self.trainer.strategy, ShardedStrategy):
+            state = {name: strategy.on_first_rank(tensor) for name, tensor in state.items()}
+        checkpoint["state_dict"] = state
+        checkpoint["skipped_in_a_row"] = self.skipped_in_a_row
         checkpoint["format_version"] = FORMAT_VERSION
         checkpoint["config"] = self.settings()
         checkpoint["text_format"] = asdict(self.formatter.format)
         checkpoint["fingerprint"] = self.fingerprint
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self.skipped_in_a_row = checkpoint["skipped_in_a_row"]
         changes = algorithm_changes(checkpoint["config"], self.settings())
         if checkpoint["fingerprint"] != self.fingerprint:
             changes.append(f"the frozen weights of model.name={self.config.model.name}")
@@ -171,18 +215,16 @@ class Stage(LightningModule, Generic[Config]):
         optim = self.config.optim
         return {"betas": optim.betas or self.config.default_betas, "weight_decay": optim.weight_decay}
 
-    def _check_trainer(self) -> None:
-        trainer, hardware = self.trainer, self.config.hardware
-        if not isinstance(getattr(trainer, "datamodule", None), DataModule):
-            raise UserError("Pass datamodule=ppo_lightning.DataModule(config) to the Trainer.")
-        if trainer.world_size > 1:
-            raise UserError("Training runs on one device. Give the Trainer devices=1.")
-        actual = {"accelerator": trainer.strategy.root_device.type, "precision": trainer.precision}
-        for key, value in actual.items():
-            if getattr(hardware, key) not in ("auto", value):
-                raise UserError(
-                    f"hardware.{key}={getattr(hardware, key)}, but the Trainer has {value}. Make them agree."
-                )
+    def _skip(self, optimizer: Any, is_scaled: bool) -> None:
+        """Make the next optimizer step an empty one. fp16's scaler does so itself, while it looks for its scale."""
+        if self.skipped_in_a_row >= self.config.optim.max_skipped + 20 * is_scaled:
+            raise UserError(
+                f"At step {self.step}, {self.skipped_in_a_row} gradients in a row were not finite. The last checkpoint "
+                "is from before. Lower optim.lr, avoid model.dtype=fp16, or bring rewards and scores nearer to size 1."
+            )
+        if not is_scaled:
+            log.warning("A gradient at step %d is not finite, so its update is skipped.", self.step)
+            optimizer.zero_grad()
 
 
 def _take(value: Any) -> float:

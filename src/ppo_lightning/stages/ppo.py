@@ -1,25 +1,27 @@
-"""Actor-critic PPO."""
+"""Actor-critic PPO, and its critic-free forms GRPO and RLOO."""
 
 import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
+import torch
 from torch import Tensor
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ppo_lightning.config.stages import PPOConfig, SeparateCritic
 from ppo_lightning.data.buffer import Experience
 from ppo_lightning.data.datamodule import VALIDATION_BATCH
 from ppo_lightning.data.examples import Prompt
 from ppo_lightning.data.formatter import Formatter
-from ppo_lightning.models.critic import load_critic
+from ppo_lightning.models.critic import ValueHead, load_critic
 from ppo_lightning.models.export import export_policy
 from ppo_lightning.models.loading import Placement
-from ppo_lightning.models.policy import load_policy
-from ppo_lightning.pretrained import locate, locate_model
+from ppo_lightning.models.policy import Policy, load_ppo_policy
+from ppo_lightning.pretrained import locate
 from ppo_lightning.rewards.protocol import Reward
 from ppo_lightning.rewards.terms import RewardTerms
-from ppo_lightning.rl.advantages import gae, token_rewards, whiten
+from ppo_lightning.rl.advantages import token_rewards
 from ppo_lightning.rl.kl import KLController, k3
 from ppo_lightning.rl.losses import clipped_policy_loss, clipped_value_loss
 from ppo_lightning.rl.moments import RunningMoments
@@ -27,8 +29,17 @@ from ppo_lightning.rollout.collector import Collector, Rollout
 from ppo_lightning.rollout.sampler import Sampler
 from ppo_lightning.rollout.stopwatch import Stopwatch
 from ppo_lightning.seeding import derive_seed
+from ppo_lightning.sequences import Tokens
+from ppo_lightning.stages.advantages import ADVANTAGES
 from ppo_lightning.stages.base import Stage
-from ppo_lightning.stages.ppo_metrics import Means, completion_metrics, rollout_metrics, validation_metrics
+from ppo_lightning.stages.ppo_metrics import (
+    Means,
+    completion_metrics,
+    critic_metrics,
+    rollout_metrics,
+    validation_metrics,
+)
+from ppo_lightning.stages.setting import placement_under
 
 log = logging.getLogger(__name__)
 
@@ -36,13 +47,22 @@ log = logging.getLogger(__name__)
 class PPOModule(Stage[PPOConfig]):
     """Raises a reward, at a price for each nat of KL from the starting model. A step is a rollout and its updates.
 
-    `reward`, if given, takes the place of `config.reward`.
+    `reward`, if given, takes the place of `config.reward`. A loaded `model` and its `tokenizer` take that of
+    `config.model.name`, and a copy of it is trained.
     """
 
     goal = ("val/reward", 1)
 
-    def __init__(self, config: PPOConfig, reward: Reward | None = None) -> None:
+    def __init__(
+        self,
+        config: PPOConfig,
+        reward: Reward | None = None,
+        *,
+        model: PreTrainedModel | None = None,
+        tokenizer: PreTrainedTokenizerBase | None = None,
+    ) -> None:
         super().__init__(config)
+        self.use_loaded(model, tokenizer)
         self._own_reward = None if reward is None else RewardTerms.of(reward)
         self.kl_controller = KLController(config.ppo.kl.coef, config.ppo.kl.target, config.ppo.kl.horizon)
         self.reward_moments = RunningMoments()
@@ -50,25 +70,33 @@ class PPOModule(Stage[PPOConfig]):
             log.warning("%s", note)
 
     def training_step(self, prompts: Sequence[Prompt]) -> dict[str, Any]:
-        self.means, stopwatch, kl_coef = Means(), Stopwatch(self.device), self.kl_controller.coef
+        self.means, stopwatch, kl_coef = Means(), Stopwatch(self.placement.device), self.kl_controller.coef
         with stopwatch("step"):
-            rollout = self.collector.collect(prompts, self._seeds(range(len(prompts)), self.step), stopwatch)
+            rollout = self.collect([prompt for prompt in prompts for _ in range(self.config.group_size)], stopwatch)
             self.is_mid_update = True
-            if self.step == 1:
-                self.policy.calibrate_value_head(rollout.sequences)
             experience = self.evaluate(rollout)
             self.data.buffer.fill(experience)
             with stopwatch("update"):
                 updates = self.learn()
-            self.kl_controller.update(rollout.kl.mean().item(), len(prompts))
+            self.kl_controller.update(rollout.kl.mean().item(), len(rollout.completions))
         self.means.add(completion_metrics(rollout))
         self.samples = rollout.samples()
-        totals = rollout_metrics(rollout, experience, stopwatch.seconds["step"]) | stopwatch.metrics()
+        totals = rollout_metrics(rollout, stopwatch.seconds["step"]) | stopwatch.metrics()
+        totals |= critic_metrics(experience) if self.config.has_critic else {}
         return self.finish_step(self.means.metrics | totals | updates | {"policy/kl_coef": kl_coef})
+
+    def collect(self, prompts: Sequence[Prompt], stopwatch: Stopwatch) -> Rollout:
+        self.collector.reward.tell_progress(self.global_step, self.trainer.max_steps)
+        rollout = self.collector.collect(prompts, self._seeds(range(len(prompts)), self.step), stopwatch)
+        if self.step == 1 and self.config.has_critic:
+            self.is_mid_update = True
+            with self.placement.lent():
+                self.policy.calibrate_value_head(rollout.sequences)
+        return rollout
 
     def evaluate(self, rollout: Rollout) -> Experience:
         """Turn each completion's reward into its tokens' advantages and returns."""
-        ppo, rewards, lengths = self.config.ppo, rollout.rewards.standardised.to(self.device), rollout.lengths
+        ppo, rewards = self.config.ppo, rollout.rewards.standardised.to(self.placement.device)
         if ppo.scale_reward:
             self.reward_moments.update(rewards)
             rewards = self.reward_moments(rewards)
@@ -76,14 +104,11 @@ class PPOModule(Stage[PPOConfig]):
             rewards = rewards.clamp(-ppo.reward_clip, ppo.reward_clip)
         rewards = rewards - ppo.cut_penalty * rollout.is_cut.to(rewards)
         self.means.add({"reward/shaped": rewards})
-        log_ratio = rollout.logprobs - rollout.reference_logprobs
-        rewards = token_rewards(rewards, log_ratio, lengths, self.kl_controller.coef)
-        advantages, returns = gae(rewards, rollout.values, lengths, ppo.gamma, ppo.lam)
-        if ppo.whiten_advantages:
-            advantages = whiten(advantages)
-        return Experience(
-            rollout.sequences, rollout.logprobs, rollout.sampler_logprobs, rollout.values, advantages, returns
-        )
+        kl_coef = self.kl_controller.coef if self.config.kl_term == "reward" else 0
+        rewards = token_rewards(rewards, rollout.logprobs - rollout.reference_logprobs, rollout.lengths, kl_coef)
+        advantages, returns = ADVANTAGES[ppo.advantage](rewards, rollout.values, rollout.lengths, self.config)
+        known = rollout.logprobs, rollout.sampler_logprobs, rollout.reference_logprobs, rollout.values
+        return Experience(rollout.sequences, *known, advantages, returns)
 
     def learn(self) -> dict[str, Any]:
         """Update on each minibatch of each epoch, or until the policy has moved by `ppo.kl.stop`."""
@@ -97,33 +122,51 @@ class PPOModule(Stage[PPOConfig]):
                 break
             if self.step <= self.config.critic.warmup_steps:
                 self.policy.model.zero_grad()
-            self.means.add({"optim/grad_norm": self.apply_gradients()})
+            elif self.config.mix.train:
+                self.accumulate_mix(self.data.mix_batch(self.step, updates))
+            self.means.add(self.apply_gradients())
             updates += 1
         return {"optim/updates": updates, "policy/first_log_ratio": first_log_ratio}
 
     def accumulate_gradients(self, minibatch: Experience) -> tuple[float, float]:
         """Return the mean KL a token from the rollout's policy, and the largest gap to the sampler."""
-        tokens, moved, gap = len(minibatch.logprobs), 0.0, 0.0
-        for rows in self.policy.micro_batches(minibatch.sequences):
-            experience = minibatch.select(rows)
-            losses, logprobs = self.losses(experience)
-            self.manual_backward(losses.sum() / tokens)
-            moved += k3(logprobs - experience.logprobs).sum().item() / tokens
-            gap = max(gap, (logprobs - experience.sampler_logprobs).abs().max().item())
-        return moved, gap
+        weights, names = minibatch.weights(self.config.ppo.average_by), list[str]()
 
-    def losses(self, experience: Experience) -> tuple[Tensor, Tensor]:
-        """Return each token's loss and present log-probability."""
+        def measure(rows: list[int]) -> Tensor:
+            losses, gaps, measures = self.losses(minibatch.select(rows))
+            names[:] = measures
+            loss = (losses * weights[minibatch.tokens_of(rows)]).sum()
+            return torch.stack([loss, gaps.max(), *(values.detach().float().sum() for values in measures.values())])
+
+        _, gaps, *sums = self.accumulate(minibatch.sequences, self.policy.micro_batches, measure).T
+        means = {name: values.sum() / len(weights) for name, values in zip(names, sums, strict=True)}
+        self.means.add(means, weight=len(weights))
+        return means["policy/step_kl"].item(), gaps.max().item()
+
+    def losses(self, experience: Experience) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+        """Return each token's loss, its gap to the sampler's log-probability, and what is logged of it."""
         ppo = self.config.ppo
         now = self.policy(experience.sequences, self.config.sampling.temperature, entropy=ppo.entropy_coef > 0)
         log_ratio = now.logprobs - experience.logprobs
-        policy_loss, policy_clipped = clipped_policy_loss(log_ratio, experience.advantages, ppo.clip)
-        value_loss, value_clipped = clipped_value_loss(
-            now.values, experience.values, experience.returns, ppo.value_clip
-        )
-        self.means.add({"loss/policy": policy_loss, "loss/value": value_loss, "policy/step_kl": k3(log_ratio)})
-        self.means.add({"policy/clip_fraction": policy_clipped, "critic/clip_fraction": value_clipped})
-        return policy_loss + ppo.value_coef * value_loss - ppo.entropy_coef * now.entropy, now.logprobs.detach()
+        policy_loss, clipped = clipped_policy_loss(log_ratio, experience.advantages, ppo.clip, ppo.clip_high)
+        losses = policy_loss - ppo.entropy_coef * now.entropy
+        measures = {"loss/policy": policy_loss, "policy/clip_fraction": clipped, "policy/step_kl": k3(log_ratio)}
+        if self.config.kl_term == "loss":
+            losses = losses + self.kl_controller.coef * k3(experience.reference_logprobs - now.logprobs)
+        if self.config.has_critic:
+            value_loss, clipped = clipped_value_loss(now.values, experience.values, experience.returns, ppo.value_clip)
+            losses = losses + ppo.value_coef * value_loss
+            measures |= {"loss/value": value_loss, "critic/clip_fraction": clipped}
+        return losses, (now.logprobs.detach() - experience.sampler_logprobs).abs(), measures
+
+    def accumulate_mix(self, batch: Sequence[Tokens]) -> None:
+        """Add the gradient of a language-modelling loss on other text, as InstructGPT does against forgetting."""
+        coef, tokens = self.config.mix.coef, sum(row.targets for row in batch)
+
+        def measure(rows: list[int]) -> Tensor:
+            return -coef * self.policy([batch[row] for row in rows], valued=False).logprobs.sum()[None] / tokens
+
+        self.means.add({"loss/mix": self.accumulate(batch, self.policy.micro_batches, measure).sum() / coef})
 
     def on_validation_start(self) -> None:
         super().on_validation_start()
@@ -132,38 +175,48 @@ class PPOModule(Stage[PPOConfig]):
     def validation_step(self, prompts: Sequence[Prompt], batch_idx: int) -> None:
         # Every validation has the same noise, so what changes from one to the next is the policy.
         rows = range(batch_idx * VALIDATION_BATCH, batch_idx * VALIDATION_BATCH + len(prompts))
-        rollout = self.collector.collect(prompts, self._seeds(rows, "validation"), Stopwatch(self.device))
+        rollout = self.collector.collect(prompts, self._seeds(rows, "validation"), Stopwatch(self.placement.device))
         self.means.add(validation_metrics(rollout))
         self.samples += rollout.samples()
 
     def on_validation_epoch_end(self) -> None:
+        if self.config.mix.train and (rows := self.data.mix.val):
+            logprobs = self.ranks.map_tensors(lambda own: self.policy(own, valued=False).logprobs, rows)
+            self.means.add({"val/mix_perplexity": logprobs.mean().neg().exp()})
         self.validation_metrics = self.report(self.means.metrics)
 
     def configure_model(self) -> None:
         if self.is_built:
             return
         # The reward comes first: it is the likelier to be mistyped, and the quicker to load.
-        placement = self.choose_placement()
-        reward = self._own_reward or RewardTerms.build(self.config.reward, placement)
+        config, placement = self.config, placement_under(self.trainer, self.config, self.source)
+        reward = self._own_reward or RewardTerms.build(config.reward, placement)
+        reward.ranks, reward.on_error = placement.ranks, config.reward_errors
         reward.check(prompt.record for prompt in (*self.data.split.train, *self.data.split.val))
-        super().configure_model()
-        sampler = Sampler(self.policy, self.formatter, self.config.sampling, self.config.hardware.max_rows)
-        self.collector = Collector(sampler, reward, self.config.minibatch_size)
+        self.load(placement, self.data.formatter)
+        sampler = Sampler(self.policy, self.formatter, config.sampling, config.hardware.max_rows)
+        self.collector = Collector(sampler, reward, config.minibatch_size, self.ranks)
 
     def build(self, placement: Placement, formatter: Formatter) -> None:
-        config, source = self.config, locate_model(self.config.model)
-        self.policy = load_policy(source, placement, config.adapter, for_ppo=True)
-        if isinstance(config.critic, SeparateCritic):
-            start = locate(config.critic.name, "critic.name", source.trusted) if config.critic.name else source
-            longest = formatter.format.max_length and formatter.format.max_length + config.sampling.max_new_tokens
-            self.policy.critic, self.policy.value_head = load_critic(start, source, config.adapter, placement, longest)
+        self.policy = load_ppo_policy(self.source, placement, self.config.adapter, self._add_critic)
+        self.reward_moments.to(placement.device)
         if self.config.hardware.activation_checkpointing:
             self.policy.checkpoint_activations()
+
+    def _add_critic(self, policy: Policy) -> None:
+        config, source, room = self.config, self.source, self.formatter.format.max_length
+        if isinstance(config.critic, SeparateCritic):
+            start = locate(config.critic.name, "critic.name", source.trusted) if config.critic.name else source
+            longest = room and room + config.sampling.max_new_tokens
+            policy.critic, policy.value_head = load_critic(start, source, config.adapter, self.placement, longest)
+        elif config.has_critic:
+            policy.value_head = ValueHead(policy.width).to(self.placement.device)
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         config, head, backbone = self.config, self.policy.value_head, self.policy.critic
         policy = self.group(self.policy.model, config.learning_rate(self.policy.width))
-        assert head is not None
+        if head is None:
+            return [policy]
         if not isinstance(critic := config.critic, SeparateCritic):
             return [policy, self.group(head, critic.lr)]
         assert backbone is not None

@@ -1,5 +1,6 @@
 """What PPO measures. docs/metrics.md explains each name."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -12,27 +13,29 @@ from ppo_lightning.rollout.collector import Rollout
 
 
 class Means:
-    """Named means over everything added since they were last reported."""
+    """Named means over everything added since they were last reported. Every rank adds the same."""
 
     def __init__(self) -> None:
         self.metrics: dict[str, Metric] = {}
 
-    def add(self, values: dict[str, Tensor]) -> None:
+    def add(self, values: Mapping[str, Tensor | float], weight: float = 1.0) -> None:
         for name, value in values.items():
             if name not in self.metrics:
-                self.metrics[name] = MeanMetric(nan_strategy="disable").to(value.device)
-            self.metrics[name].update(value.detach().float())
+                self.metrics[name] = MeanMetric(nan_strategy="disable", sync_on_compute=False)
+            self.metrics[name].update(torch.as_tensor(value).detach().float().cpu(), weight)
 
 
 def completion_metrics(rollout: Rollout) -> dict[str, Tensor]:
     """Return what training and validation both average, with one value a completion or a token."""
     return {
         "reward/mean": rollout.rewards.total,
-        **rollout.rewards.terms,
+        **{name: scores[~scores.isnan()] for name, scores in rollout.rewards.terms.items() if not scores.isnan().all()},
         "policy/kl": rollout.kl,
         "policy/entropy": torch.tensor([entropy for done in rollout.completions for entropy in done.entropies]),
         "completion/length": rollout.lengths,
         "completion/cut_share": rollout.is_cut,
+        "completion/empty_share": torch.tensor([not done.text.strip() for done in rollout.completions]),
+        "completion/repetition": torch.tensor([_repetition(done.tokens) for done in rollout.completions]),
     }
 
 
@@ -42,15 +45,24 @@ def validation_metrics(rollout: Rollout) -> dict[str, Tensor]:
     return {f"val/{name.split('/', 1)[-1]}": value for name, value in named.items()}
 
 
-def rollout_metrics(rollout: Rollout, experience: Experience, seconds: float) -> dict[str, Any]:
+def rollout_metrics(rollout: Rollout, seconds: float) -> dict[str, Any]:
     """Return a training step's totals, given how long it took."""
     completion_tokens = len(rollout.logprobs)
-    has_spread = completion_tokens > 1
     return {
         "reward/std": rollout.rewards.total.std(correction=0),
-        "critic/value": experience.values.mean(),
-        "critic/explained_variance": explained_variance(experience.values, experience.returns) if has_spread else 0,
+        "reward/failed": rollout.rewards.failed,
         "tokens/prompt": sum(len(prompt.ids) for prompt in rollout.prompts),
         "tokens/completion": completion_tokens,
         "tokens/per_s": completion_tokens / seconds,
     }
+
+
+def critic_metrics(experience: Experience) -> dict[str, Any]:
+    explained = explained_variance(experience.values, experience.returns) if len(experience.values) > 1 else 0
+    return {"critic/value": experience.values.mean(), "critic/explained_variance": explained}
+
+
+def _repetition(tokens: list[int]) -> float:
+    """Return the share of runs of three tokens that have come before."""
+    runs = list(zip(tokens, tokens[1:], tokens[2:], strict=False))
+    return 1 - len(set(runs)) / len(runs) if runs else 0.0

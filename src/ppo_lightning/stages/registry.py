@@ -17,6 +17,7 @@ from ppo_lightning.pretrained import locate_model
 from ppo_lightning.stages.base import Stage
 from ppo_lightning.stages.ppo import PPOModule
 from ppo_lightning.stages.reward import RewardModule
+from ppo_lightning.stages.setting import stage_placement
 from ppo_lightning.stages.sft import SFTModule
 
 STAGES: dict[str, type[Stage[Any]]] = {"sft": SFTModule, "reward": RewardModule, "ppo": PPOModule}
@@ -28,7 +29,7 @@ def rebuild(checkpoint: dict[str, Any], base: str | None = None) -> Stage[Any]:
     config.model.name = base or config.model.name
     module = STAGES[config.stage](config)
     formatter = Formatter(locate_model(config.model).tokenizer(), TextFormat(**checkpoint["text_format"]))
-    module.load(Placement.choose(config.model, config.hardware, torch.device("cpu"), "32-true"), formatter)
+    module.load(stage_placement(config, torch.device("cpu"), "32-true"), formatter)
     if module.fingerprint != checkpoint["fingerprint"]:
         raise UserError(f"{config.model.name} has other weights than this run started from. Set base to those.")
     return module

@@ -18,7 +18,6 @@ from ppo_lightning.models.blocks import checkpoint_activations
 from ppo_lightning.models.export import export_scorer
 from ppo_lightning.models.loading import Placement
 from ppo_lightning.models.scorer import new_scorer, padding_id
-from ppo_lightning.pretrained import locate_model
 from ppo_lightning.rl.losses import bradley_terry_loss
 from ppo_lightning.sequences import packed_groups
 from ppo_lightning.stages.supervised import SupervisedStage
@@ -28,6 +27,7 @@ class RewardModule(SupervisedStage[RewardConfig]):
     """Trains a model that scores a text: by squared error on scores, or by Bradley-Terry on pairs."""
 
     def setup(self, stage: str) -> None:
+        super().setup(stage)
         kinds = {len(row.sides) for rows in (self.data.split.train, self.data.split.val) for row in rows}
         if len(kinds) > 1:
             raise UserError("The data has both scores and pairs. Give data.train and data.val one kind.")
@@ -36,22 +36,24 @@ class RewardModule(SupervisedStage[RewardConfig]):
 
     def build(self, placement: Placement, formatter: Formatter) -> None:
         config, pad = self.config, padding_id(formatter.tokenizer)
-        self.scorer = new_scorer(locate_model(config.model), config.adapter, config.reward_model.head, placement, pad)
+        scorer = new_scorer(self.source, config.adapter, config.reward_model.head, placement, pad)
+        self.scorer = placement.shard(scorer)
         if config.hardware.activation_checkpointing:
             checkpoint_activations(self.scorer.model)
-        self.val_outputs = CatMetric(nan_strategy="disable")
+        self.val_outputs = CatMetric(nan_strategy="disable", sync_on_compute=False)
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         width = self.scorer.model.get_input_embeddings().embedding_dim
         return [self.group(self.scorer, self.config.learning_rate(width))]
 
     def micro_batches(self, batch: Sequence[Judgement]) -> list[list[int]]:
-        if batch[0].score is None:
+        if any(row.score is None for row in batch) and not self.placement.shards:
             return packed_groups([sum(map(len, row.sides)) for row in batch], self.scorer.max_tokens)
-        return self.scorer.micro_batches([len(row.sides[0]) for row in batch])
+        return self.scorer.micro_batches([len(row.sides) * max(map(len, row.sides)) for row in batch])
 
     def losses(self, rows: Sequence[Judgement]) -> Tensor:
-        return self._losses(self._outputs(rows), rows)
+        # Sharded ranks must make the same number of passes.
+        return self._losses(self._outputs(rows, one_pass=bool(self.placement.shards)), rows)
 
     def size(self, batch: Sequence[Judgement]) -> tuple[int, int]:
         return len(batch), sum(len(side) for row in batch for side in row.sides)
@@ -61,7 +63,7 @@ class RewardModule(SupervisedStage[RewardConfig]):
         self._val_rows: list[Judgement] = []
 
     def validation_step(self, batch: Sequence[Judgement]) -> None:
-        self.val_outputs.update(self._outputs(batch).flatten())
+        self.val_outputs.update(self.ranks.map_tensors(self._outputs, batch).flatten())
         self._val_rows += batch
 
     def on_validation_epoch_end(self) -> None:
@@ -78,15 +80,15 @@ class RewardModule(SupervisedStage[RewardConfig]):
         self.validation_metrics = self.report({"val/loss": self._losses(outputs, rows).mean(), **quality})
 
     def export(self, folder: str | Path, merged: bool | None = None) -> None:
-        if merged is False and locate_model(self.config.model).adapter:
+        if merged is False and self.source.adapter:
             raise UserError(
                 "This reward model lies over an earlier adapter, so it is whole only merged. Set merged=true."
             )
         export_scorer(self.scorer, self.formatter, Path(folder), merged=merged is not False)
 
-    def _outputs(self, rows: Sequence[Judgement]) -> Tensor:
+    def _outputs(self, rows: Sequence[Judgement], one_pass: bool = False) -> Tensor:
         """Return [rows, sides]."""
-        return self.scorer([side for row in rows for side in row.sides]).view(len(rows), -1)
+        return self.scorer([side for row in rows for side in row.sides], one_pass=one_pass).view(len(rows), -1)
 
     def _losses(self, outputs: Tensor, rows: Sequence[Judgement]) -> Tensor:
         if rows[0].score is None:

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torchmetrics import MeanMetric
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ppo_lightning.config.stages import SFTConfig
 from ppo_lightning.data.formatter import Formatter
 from ppo_lightning.models.export import export_policy
 from ppo_lightning.models.loading import Placement
 from ppo_lightning.models.policy import load_policy
-from ppo_lightning.pretrained import locate_model
 from ppo_lightning.rollout.sampler import Sampler
 from ppo_lightning.seeding import derive_seed
 from ppo_lightning.sequences import Tokens
@@ -24,15 +24,28 @@ OPENING_TOKENS = 4
 
 
 class SFTModule(SupervisedStage[SFTConfig]):
-    """Trains a causal language model to write the data's completions, and to stop after them."""
+    """Trains a causal language model to write the data's completions, and to stop after them.
+
+    A loaded `model` and its `tokenizer` take the place of `config.model.name`. A copy of it is trained.
+    """
+
+    def __init__(
+        self,
+        config: SFTConfig,
+        *,
+        model: PreTrainedModel | None = None,
+        tokenizer: PreTrainedTokenizerBase | None = None,
+    ) -> None:
+        super().__init__(config)
+        self.use_loaded(model, tokenizer)
 
     def build(self, placement: Placement, formatter: Formatter) -> None:
         config = self.config
-        self.policy = load_policy(locate_model(config.model), placement, config.adapter)
+        self.policy = load_policy(self.source, placement, config.adapter)
         if config.hardware.activation_checkpointing:
             self.policy.checkpoint_activations()
         self.sampler = Sampler(self.policy, formatter, config.sampling, config.hardware.max_rows)
-        self.val_loss = MeanMetric()
+        self.val_loss = MeanMetric(sync_on_compute=False).to(placement.device)
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         return [self.group(self.policy, self.config.learning_rate(self.policy.width))]
@@ -47,7 +60,9 @@ class SFTModule(SupervisedStage[SFTConfig]):
         return sum(row.targets for row in batch), sum(len(row.ids) for row in batch)
 
     def validation_step(self, batch: Sequence[Tokens], batch_idx: int) -> None:
-        self.val_loss.update(self.losses(batch))
+        self.val_loss.update(
+            -self.ranks.map_tensors(lambda own: self.policy(own).logprobs, batch).to(self.placement.device)
+        )
         if batch_idx == 0:
             self.samples = self._sample(batch[: self.config.sft.samples])
 
@@ -73,5 +88,5 @@ class SFTModule(SupervisedStage[SFTConfig]):
                 "completion": completion.text,
                 "finish": completion.finish,
             }
-            for completion in self.sampler.sample(prompts, seeds)
+            for completion in self.sampler.sample_on(self.ranks, prompts, seeds)
         ]

@@ -26,15 +26,14 @@ class SupervisedStage(Stage[Config]):
         raise NotImplementedError
 
     def training_step(self, batch: Sequence[Any]) -> dict[str, Any]:
-        (count, tokens), total, stopwatch = self.size(batch), 0.0, Stopwatch(self.device)
+        (count, tokens), stopwatch = self.size(batch), Stopwatch(self.placement.device)
         with stopwatch("step"):
-            for rows in self.micro_batches(batch):
-                loss = self.losses([batch[row] for row in rows]).sum() / count
-                self.manual_backward(loss)
-                total += loss.item()
-            norm = self.apply_gradients()
+            loss = self.accumulate(
+                batch, self.micro_batches, lambda rows: self.losses([batch[row] for row in rows]).sum()[None] / count
+            ).sum()
+            update = self.apply_gradients()
         speed = {"tokens/total": tokens, "tokens/per_s": tokens / stopwatch.seconds["step"]}
-        return self.finish_step({"train/loss": total, "optim/grad_norm": norm, **speed, **stopwatch.metrics()})
+        return self.finish_step({"train/loss": loss, **update, **speed, **stopwatch.metrics()})
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         super().on_train_batch_start(batch, batch_idx)

@@ -1,0 +1,99 @@
+"""Saying in plain words when PPO is going wrong. Each warning comes once."""
+
+import logging
+from collections.abc import Iterator
+from statistics import fmean
+from typing import Any
+
+from lightning import Callback, Trainer
+
+log = logging.getLogger(__name__)
+
+FIRST_SAMPLES, LATEST_SAMPLES = 64, 160
+"""How many completions stand for the starting model, and for the present policy. Fewer would be noise."""
+CRITIC_STEPS = 50
+RISE = 0.3
+"""How far a share must be above the starting model's."""
+
+Metrics = dict[str, float]
+
+
+class Health(Callback):
+    def __init__(self, rollout_size: int) -> None:
+        self.first_steps = max(-(-FIRST_SAMPLES // rollout_size), 2)
+        self.latest_steps = max(-(-LATEST_SAMPLES // rollout_size), 5)
+        self.first: list[Metrics] = []
+        self.latest: list[Metrics] = []
+        self.warned: set[str] = set()
+
+    def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, *_: Any) -> None:
+        self.first = [*self.first, outputs["metrics"]][: self.first_steps]
+        self.latest = [*self.latest, outputs["metrics"]][-max(self.latest_steps, CRITIC_STEPS) :]
+        faults = [*self._in_the_setup(trainer.global_step, module.policy.is_float32), *self._in_the_policy()]
+        for name, advice in faults:
+            if name not in self.warned:
+                self.warned.add(name)
+                log.warning("Warning at step %d: %s. %s", trainer.global_step, name, advice)
+
+    def _in_the_setup(self, step: int, is_float32: bool) -> Iterator[tuple[str, str]]:
+        if (gap := self.latest[-1]["policy/first_log_ratio"]) > (0.05 if is_float32 else 3):
+            yield (
+                "the sampler and the trainer disagree",
+                f"A token's log-probability differs by {gap:.2g}, so PPO learns from samples of another policy. "
+                "Try model.dtype=fp32 and hardware.precision=fp32; if it stays, use another architecture.",
+            )
+        spread = max(max(x["reward/std"], abs(x["reward/mean"] - self.first[0]["reward/mean"])) for x in self.first)
+        if step == self.first_steps and spread <= 1e-6 * abs(self.first[0]["reward/mean"]):
+            yield (
+                "the reward has been constant from the first step",
+                "There is nothing to learn from. Check the reward on samples.jsonl, give partial credit, raise "
+                "sampling.max_new_tokens, or run stage=sft first.",
+            )
+        explained = [x.get("critic/explained_variance", 1) for x in self.latest[-CRITIC_STEPS:]]
+        if len(explained) == CRITIC_STEPS and fmean(explained[CRITIC_STEPS // 2 :]) < 0.01:
+            yield (
+                "the critic explains nothing",
+                "Advantages are then mostly noise. Set ppo.scale_reward=true, change critic.lr, or use "
+                "ppo.advantage=rloo, which needs no critic.",
+            )
+
+    def _in_the_policy(self) -> Iterator[tuple[str, str]]:
+        if len(self.latest) < self.latest_steps:
+            return
+        start, now = _means(self.first), _means(self.latest[-self.latest_steps :])
+        kl_a_token = now["policy/kl"] / now["completion/length"]
+        if kl_a_token > 1.5 + start["policy/kl"] / start["completion/length"]:
+            yield "KL is running away", f"It is {kl_a_token:.1f} nats a token. Lower optim.lr, or raise ppo.kl.coef."
+        if now["policy/kl"] < -0.5 and kl_a_token < -0.05:
+            yield (
+                "KL is negative",
+                "The samples cannot be the policy's own, and the penalty has become a prize. Try model.dtype=fp32 and "
+                "hardware.precision=fp32, and lower optim.lr.",
+            )
+        if now["policy/entropy"] < 0.1 * start["policy/entropy"]:
+            yield (
+                "entropy is collapsing",
+                "The policy has nearly stopped exploring. Unless it has solved the task, raise ppo.kl.coef or "
+                "ppo.entropy_coef.",
+            )
+        shares = {
+            "empty_share": ("many completions are empty", "Give them a low reward.empty_score, or raise ppo.kl.coef."),
+            "cut_share": (
+                "many completions are cut by length",
+                "Set ppo.cut_penalty, or raise sampling.max_new_tokens.",
+            ),
+            "repetition": ("completions repeat themselves", "Raise ppo.kl.coef, or penalise that in the reward."),
+        }
+        for key, (name, cure) in shares.items():
+            if (share := now[f"completion/{key}"]) > (before := start[f"completion/{key}"]) + RISE:
+                yield name, f"The share is {share:.0%}, from {before:.0%} at the start. {cure}"
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"first": self.first, "latest": self.latest}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        vars(self).update(state_dict)
+
+
+def _means(steps: list[Metrics]) -> Metrics:
+    return {name: fmean(step[name] for step in steps if name in step) for name in steps[-1]}

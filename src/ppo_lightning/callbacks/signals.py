@@ -1,0 +1,53 @@
+"""Ending a run at a step's boundary when it is told to stop."""
+
+import logging
+import os
+import signal
+import threading
+from typing import Any
+
+from lightning import Callback, Trainer
+
+from ppo_lightning.terminal import stderr
+
+log = logging.getLogger(__name__)
+
+STOPS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+"""Ctrl-C, a pre-emption, and the warning that SLURM is usually asked to send."""
+
+
+class Signals(Callback):
+    """Takes the place of Lightning's handler, which exits with 0 and hangs if only one rank gets the signal."""
+
+    def __init__(self) -> None:
+        self.received = 0
+        """The signal on which all ranks have agreed to stop, or 0."""
+        self._own, self._interrupts = 0, 0
+        self._earlier = {number: signal.getsignal(number) for number in STOPS}
+
+    def on_sanity_check_start(self, *_: Any) -> None:
+        self._set(dict.fromkeys(STOPS, self._note))
+
+    def on_train_start(self, *_: Any) -> None:
+        self.on_sanity_check_start()
+
+    def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
+        self.received = max(module.ranks.gather(self._own))
+        trainer.should_stop |= bool(self.received)
+
+    def restore(self) -> None:
+        self._set(self._earlier)
+
+    def _note(self, number: int, _: Any) -> None:
+        self._interrupts += number == signal.SIGINT
+        if self._interrupts > 1:
+            stderr.show_cursor()
+            os._exit(128 + number)
+        if not self._own:
+            log.warning("%s: saving after this step. Ctrl-C twice exits at once.", signal.Signals(number).name)
+        self._own = self._own or number
+
+    def _set(self, handlers: dict[Any, Any]) -> None:
+        if threading.current_thread() is threading.main_thread():
+            for number, handler in handlers.items():
+                signal.signal(number, handler)

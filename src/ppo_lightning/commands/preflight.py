@@ -1,0 +1,77 @@
+"""What can be found wrong once the data is read, and before any weights are."""
+
+import logging
+import shutil
+from typing import Any
+
+import torch
+
+from ppo_lightning.callbacks.checkpoints import read_checkpoint
+from ppo_lightning.callbacks.run_folder import RunFolder
+from ppo_lightning.commands.devices import choose_accelerator, choose_precision
+from ppo_lightning.commands.launch import Cluster
+from ppo_lightning.config.run import RunSettings
+from ppo_lightning.config.stages import PPOConfig, SFTConfig, StageConfig
+from ppo_lightning.data.datamodule import DataModule
+from ppo_lightning.data.formatter import TextFormat
+from ppo_lightning.errors import UserError
+from ppo_lightning.pretrained import locate_model
+from ppo_lightning.stages.memory import cures, estimate_memory
+from ppo_lightning.stages.setting import stage_placement
+
+log = logging.getLogger(__name__)
+
+
+def check_before_loading(
+    config: StageConfig, run: RunSettings, data: DataModule, cluster: Cluster, folder: RunFolder | None
+) -> None:
+    """`folder` is where checkpoints will be written, if there are steps left to train."""
+    if run.validation.patience and not data.split.val:
+        raise UserError("validation.patience needs something to validate on. Raise data.val_size, or remove it.")
+    if config.stage != "reward":
+        _warn_of_another_format(config, data.formatter.format)
+    elif not data.split.val:
+        log.warning("Without validation, no mean and deviation are recorded. In PPO, set ppo.scale_reward=true.")
+    if cluster.rank != 0:
+        return
+    device = torch.device(choose_accelerator(config.hardware))
+    placement = stage_placement(config, device, choose_precision(config.hardware))
+    longest = _longest(config, data.split.train)
+    estimate = estimate_memory(
+        config, locate_model(config.model), placement, longest, cluster.ranks, cluster.local_ranks
+    )
+    log.info("%s", estimate)
+    if estimate.total > estimate.available:
+        log.warning("That will probably not fit. Try %s.", ", ".join(cures(config, estimate)))
+    elif folder:
+        _check_disk(folder, estimate.checkpoint, run.checkpoint.keep)
+
+
+def _longest(config: StageConfig, rows: list[Any]) -> int:
+    if isinstance(config, PPOConfig):
+        return max(len(row.ids) for row in rows) + config.sampling.max_new_tokens
+    return max(len(row.ids) if isinstance(config, SFTConfig) else sum(map(len, row.sides)) for row in rows)
+
+
+def _check_disk(folder: RunFolder, checkpoint: float, keep: int) -> None:
+    # Beside those that are kept, there are the best and the one that is being written.
+    free, copies = shutil.disk_usage(folder.path).free, max(keep + 2 - len(folder.all_checkpoints()), 1)
+    room = f"A checkpoint takes about {checkpoint / 1e6:,.0f} MB, and {folder.path} has {free / 1e6:,.0f} MB free"
+    if free < checkpoint:
+        raise UserError(f"{room}. Free some space, or set another output_dir.")
+    if free < copies * checkpoint:
+        log.warning("%s, where the run will write %d. Free some space, or lower checkpoint.keep.", room, copies)
+
+
+def _warn_of_another_format(config: StageConfig, now: TextFormat) -> None:
+    if not (earlier := RunFolder(config.model.name).last).is_file():
+        return
+    before = TextFormat(**read_checkpoint(earlier)["text_format"])
+    changes = [f"data.chat_template={str(before.chat).lower()}"] * (before.chat != now.chat)
+    changes += ["a data.template"] * bool(before.template and not now.template)
+    if changes:
+        log.warning(
+            "%s was trained with %s, and this run formats its prompts otherwise. Set the same, unless that is meant.",
+            config.model.name,
+            " and ".join(changes),
+        )

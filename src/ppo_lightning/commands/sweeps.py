@@ -1,0 +1,80 @@
+"""Sweeps: what each trial returns, and the ranked table at the end."""
+
+import gc
+import json
+import math
+import re
+import sys
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from hydra.core.hydra_config import HydraConfig
+from hydra.experimental.callback import Callback
+from omegaconf import DictConfig
+from rich.table import Column, Table
+
+from ppo_lightning.commands.mistakes import explain, is_expected
+from ppo_lightning.config.run import SweepSettings
+from ppo_lightning.errors import UserError, first_line
+from ppo_lightning.files import remove, write_json
+from ppo_lightning.terminal import printable, stderr, stdout
+
+RESULTS = ".trials"
+"""The folder through which trials, wherever they run, report to the process that started them."""
+
+
+def run_trial(train: Callable[[], dict[str, Any] | None], settings: SweepSettings, stage: str) -> float:
+    """Return the trial's metric. A failed trial is reported and returns NaN, so that the others go on."""
+    hydra, metric = HydraConfig.get(), settings.metric or ("val/reward" if stage == "ppo" else "val/loss")
+    best = settings.best or ("lowest" if re.search("loss|perplexity|mae|kl", metric) else "highest")
+    result: dict[str, Any] = {"folder": hydra.runtime.output_dir, "overrides": [*hydra.overrides.task]}
+    result |= {"metric": metric, "best": best}
+    try:
+        if (summary := train()) is None:
+            return math.nan  # Another rank has it.
+        if summary["after"] and metric not in summary["after"]:
+            raise UserError(f"sweep.metric={metric} was not measured. Choose one of: {', '.join(summary['after'])}.")
+        result |= {"value": summary["after"].get(metric), "kl": summary["after"].get("val/kl")}
+    except Exception as error:
+        message = explain(error, "train") if is_expected(error) else traceback.format_exc()
+        stderr.print(printable(f"Error in trial {hydra.job.num}: {message}"))
+        result["error"] = first_line(UserError(message) if is_expected(error) else error)
+    _free_memory()
+    write_json(Path(hydra.sweep.dir, RESULTS, f"{hydra.job.num}.json"), result)
+    return math.nan if result.get("value") is None else result["value"]
+
+
+class Ranking(Callback):
+    def on_multirun_start(self, config: DictConfig, **_: Any) -> None:
+        remove(Path(config.hydra.sweep.dir, RESULTS))
+
+    def on_multirun_end(self, config: DictConfig, **_: Any) -> None:
+        folder = Path(config.hydra.sweep.dir, RESULTS)
+        if not (trials := [json.loads(path.read_bytes()) for path in sorted(folder.glob("*.json"))]):
+            return
+        remove(folder)
+        stdout.print(_table(trials))
+        stdout.print(printable(f"Compare them with: tensorboard --logdir {folder.parent}"))
+        if any("error" in trial for trial in trials):
+            sys.exit(1)
+
+
+def _table(trials: list[dict[str, Any]]) -> Table:
+    sign = -1 if trials[0]["best"] == "highest" else 1
+    shared = set.intersection(*({*trial["overrides"]} for trial in trials))
+    figures = {"value": trials[0]["metric"]} | ({"kl": "val/kl"} if trials[0]["metric"] == "val/reward" else {})
+    table = Table("trial", "settings", *(Column(name, justify="right") for name in figures.values()))
+    for trial in sorted(trials, key=lambda trial: math.inf if trial.get("value") is None else sign * trial["value"]):
+        cells = ["" if trial.get(key) is None else f"{trial[key]:.4g}" for key in figures]
+        own = " ".join(override for override in trial["overrides"] if override not in shared)
+        failure = f"\nfailed: {trial['error']}" if "error" in trial else ""
+        table.add_row(Path(trial["folder"]).name, printable(own + failure), *cells)
+    return table
+
+
+def _free_memory() -> None:
+    gc.collect()
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        torch.cuda.empty_cache()

@@ -1,0 +1,96 @@
+"""FSDP2: spreading a model's weights over the ranks, and lending them to passes that ranks make at their own pace."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard, register_fsdp_forward_method
+
+from ppo_lightning.models.allocator import page_out
+from ppo_lightning.models.blocks import blocks
+from ppo_lightning.ranks import Ranks
+
+
+class Shards:
+    """Every pass through a sharded block is a collective, but ranks decode different lengths and score different texts.
+
+    So outside training, a rank says which block it needs next, and all ranks gather each block that any has named.
+    A rank that has finished goes on serving the others until none needs anything.
+    """
+
+    def __init__(self, mesh: DeviceMesh, ranks: Ranks, offload: bool, keeps_gathered: bool) -> None:
+        self.mesh, self.ranks, self.keeps_gathered = mesh, ranks, keeps_gathered
+        self.offloads = offload
+        self._policy = CPUOffloadPolicy(pin_memory=mesh.device_type == "cuda") if offload else OffloadPolicy()
+        self._roots: list[Any] = []
+        self._blocks: list[Any] = []
+        self._kept: set[int] = set()
+        self._is_lending = False
+        ranks.around_work = self.lent
+
+    def shard(self, root: nn.Module) -> None:
+        """Shard each block, and then the rest. Only one block at a time is ever whole in memory."""
+        below: Any = root
+        for block in blocks(root).values():
+            sharded = self._shard(block, reshard_after_forward=True)
+            sharded.register_forward_pre_hook(partial(self._before_block, len(self._blocks)), prepend=True)
+            self._blocks.append(sharded)
+        self._roots.append(self._shard(root, reshard_after_forward=False))
+        for name, block in blocks(root).items():
+            # By default FSDP prefetches whichever block ran before, and after lending that differs between ranks.
+            block.set_modules_to_backward_prefetch([root if name.endswith(".0") else below])  # type: ignore[operator]
+            below = block
+        # FSDP sets itself up, and gathers the root's weights, on entering a method that it knows.
+        root.enter = tuple  # type: ignore[assignment]
+        register_fsdp_forward_method(root, "enter")
+
+    @contextmanager
+    def lent(self) -> Iterator[None]:
+        """Let each rank make any passes without gradients. Every rank must enter."""
+        flags = [(weight, weight.requires_grad) for root in self._roots for weight in root.parameters()]
+        for block in self._blocks:
+            block.set_reshard_after_forward(not self.keeps_gathered, recurse=False)
+        with torch.no_grad():
+            for root in self._roots:
+                root.enter()
+            self._is_lending = True
+            yield
+            while self._gather(None):
+                pass
+        self._is_lending, self._kept = False, set()
+        for block in self._blocks:
+            block.set_reshard_after_forward(True, recurse=False)
+        for module in (*self._blocks, *self._roots):
+            module.reshard()
+        for weight, flag in flags:
+            weight.requires_grad_(flag)  # peft may have cleared it on the shard, and restored it on the gathered copy.
+
+    def _shard(self, module: nn.Module, reshard_after_forward: bool) -> Any:
+        whole = [weight for weight in module.parameters() if type(weight) is nn.Parameter]
+        stored = [weight.data for weight in whole]
+        for weight in whole:
+            dtype = torch.float32 if weight.requires_grad else getattr(weight, "frozen_dtype", weight.dtype)
+            weight.data = weight.data.to(dtype).contiguous()
+        fully_shard(module, mesh=self.mesh, reshard_after_forward=reshard_after_forward, offload_policy=self._policy)
+        for tensor in stored:
+            page_out(tensor)
+        return module
+
+    def _before_block(self, number: int, *_: Any) -> None:
+        if self._is_lending and number not in self._kept:
+            self._gather(number)
+
+    def _gather(self, own: int | None) -> bool:
+        """Gather the blocks that the ranks need next, and tell whether there were any."""
+        wanted = sorted({number for number in self.ranks.gather(own) if number is not None})
+        for number in wanted:
+            self._blocks[number].unshard()
+            if self.keeps_gathered:
+                self._kept.add(number)
+            elif number != own:
+                self._blocks[number].reshard()
+        return bool(wanted)

@@ -1,0 +1,58 @@
+"""The processes of one run. All of them know a whole batch, and each computes a share of it."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from itertools import pairwise
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, distributed
+
+from ppo_lightning.errors import UserError
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+class Ranks:
+    def __init__(self, count: int = 1, index: int = 0) -> None:
+        self.count, self.index = count, index
+        self.around_work: Callable[[], AbstractContextManager[Any]] = nullcontext
+        """Entered by every rank, with or without a share. Sharded models are lent here."""
+        self.shared_error: UserError | None = None
+        """The error that every rank has raised at the same point, after which they can still save together."""
+        # On the host, so that a GPU is never made to wait for a few bytes.
+        self._group = distributed.new_group(backend="gloo") if count > 1 else None
+
+    def shares(self, size: int) -> list[range]:
+        """Return the rows of each rank. Some are empty if there are more ranks than rows."""
+        ends = (-(-size * rank // self.count) for rank in range(self.count + 1))
+        return [range(start, end) for start, end in pairwise(ends)]
+
+    def gather(self, value: Result) -> list[Result]:
+        """Return every rank's `value`, which must hold no tensor of a GPU."""
+        values = [value] * self.count
+        if self.count > 1:
+            distributed.all_gather_object(values, value, self._group)
+        return values
+
+    def map(self, work: Callable[[list[Item]], Sequence[Result]], items: Sequence[Item]) -> list[Result]:
+        """Have each rank `work` on its share, and return all results in order. One rank's `UserError` is everyone's."""
+        own = [items[row] for row in self.shares(len(items))[self.index]]
+        outcome: Sequence[Result] | UserError
+        with self.around_work():
+            try:
+                outcome = work(own) if own else []
+            except UserError as error:
+                outcome = error
+        results: list[Result] = []
+        for share in self.gather(outcome):
+            if isinstance(share, UserError):
+                self.shared_error = share
+                raise share
+            results += share
+        return results
+
+    def map_tensors(self, work: Callable[[list[Item]], Tensor], items: Sequence[Item]) -> Tensor:
+        """Like `map`, for results that are joined along their first dimension. The result is on the host."""
+        return torch.cat(self.map(lambda own: [work(own).cpu()], items))

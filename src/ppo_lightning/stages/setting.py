@@ -1,0 +1,64 @@
+"""What a stage needs of its Trainer, and the placement that follows from it."""
+
+from dataclasses import replace
+
+import torch
+from lightning import Trainer
+from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
+
+from ppo_lightning.config.stages import StageConfig
+from ppo_lightning.data.datamodule import DataModule
+from ppo_lightning.errors import UserError
+from ppo_lightning.models.loading import Placement
+from ppo_lightning.models.sharding import Shards
+from ppo_lightning.pretrained import Source
+from ppo_lightning.ranks import Ranks
+from ppo_lightning.stages.memory import gathers_to_sample
+from ppo_lightning.stages.strategy import ShardedStrategy
+
+
+def stage_placement(config: StageConfig, device: torch.device, precision: str) -> Placement:
+    placement = Placement.choose(config.model, config.hardware, device, precision)
+    # Tuned weights are float32, and a reference that is rounded differently would start at a KL above 0.
+    is_float32 = config.trains_every_weight and config.model.dtype == "auto"
+    return replace(placement, dtype=torch.float32) if is_float32 else placement
+
+
+def placement_under(trainer: Trainer, config: StageConfig, source: Source) -> Placement:
+    _check(trainer, config)
+    ranks, strategy, hardware = Ranks(trainer.world_size, trainer.global_rank), trainer.strategy, config.hardware
+    placement = replace(stage_placement(config, strategy.root_device, trainer.precision), ranks=ranks)
+    if not isinstance(strategy, ShardedStrategy):
+        return placement
+    gathers = all(ranks.gather(gathers_to_sample(config, source, placement, trainer.num_devices)))
+    shards = Shards(strategy.device_mesh["data_parallel"], ranks, hardware.cpu_offload, gathers)
+    return replace(placement, shards=shards, shard_rewards_from=hardware.shard_rewards_from)
+
+
+def _check(trainer: Trainer, config: StageConfig) -> None:
+    strategy = trainer.strategy
+    if not isinstance(getattr(trainer, "datamodule", None), DataModule):
+        raise UserError("Pass datamodule=ppo_lightning.DataModule(config) to the Trainer.")
+    if not isinstance(strategy, SingleDeviceStrategy | DDPStrategy | ShardedStrategy):
+        raise UserError(
+            f"Under {type(strategy).__name__}, ranks that sample different lengths would hang. "
+            'Use strategy="ddp", or `ppo-train hardware=fsdp`.'
+        )
+    if trainer.precision not in ("32-true", "bf16-mixed", "16-mixed"):
+        raise UserError(
+            f"With precision={trainer.precision}, the trained weights would not be float32, and small updates would "
+            'be rounded away. Use "bf16-mixed", with model.dtype for the frozen weights.'
+        )
+    actual = {
+        "accelerator": strategy.root_device.type,
+        "precision": trainer.precision,
+        "devices": trainer.num_devices,
+        "strategy": "ddp"
+        if isinstance(strategy, DDPStrategy)
+        else "fsdp"
+        if isinstance(strategy, ShardedStrategy)
+        else "one device",
+    }
+    for key, value in actual.items():
+        if (wanted := getattr(config.hardware, key)) not in ("auto", None, value):
+            raise UserError(f"hardware.{key}={wanted}, but the Trainer has {value}. Make them agree.")

@@ -1,0 +1,90 @@
+"""Starting ranks, and what happens when one of them fails."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+import yaml
+from lightning.fabric.plugins.environments.lightning import find_free_network_port
+
+from ppo_lightning.commands.launch import Cluster
+from tests.helpers import REWARDS, checkpoint, read_jsonl, run_script, untimed
+
+pytestmark = pytest.mark.xdist_group("ranks")
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_reward_that_raises_on_one_rank_stops_both_with_the_steps_before_it_saved(two_ranks, ppo_job, strategy):
+    job = [*ppo_job, f"hardware={strategy}", f"reward.function={REWARDS}:Raises", "output_dir=run"]
+    assert all("KeyError: 'only here'" in result.err for result in two_ranks(*job, fails=True))
+    assert checkpoint("run")["global_step"] == 2
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_signal_to_one_rank_stops_both_at_the_end_of_the_step(two_ranks, ppo_job, strategy):
+    Path("signals").write_text("SIGTERM")
+    job = [*ppo_job, f"hardware={strategy}", f"reward.function={REWARDS}:Signalled", "output_dir=run"]
+    results = two_ranks(*job, fails=True)
+    assert [result.status for result in results] == [143, 143] and "Stopped after step 3" in results[0].err
+    assert checkpoint("run")["global_step"] == len(untimed("run")) == 3
+
+
+def test_dead_rank_is_named_and_the_run_goes_on_from_its_last_save(command, ppo_job):
+    Path("signals").write_text("SIGKILL")
+    job = [*ppo_job, f"reward.function={REWARDS}:Signalled", "checkpoint.every=1", "max_steps=4", "resume=auto"]
+    result = run_script(*job, "hardware=ddp", "output_dir=run")
+    assert result.status == 1 and "Rank 1 died (SIGKILL)" in result.err and "Traceback" not in result.err
+    Path("mended").touch()
+    assert "Resuming after step 2" in command("train", *job, "output_dir=run").err
+    assert [line["step"] for line in untimed("run")] == [1, 2, 3, 4]
+
+
+def test_two_torchrun_nodes_finish_a_run(ppo_job):
+    torchrun = ["-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1"]
+    torchrun.append(f"--master-port={find_free_network_port()}")
+    job = [*ppo_job, "hardware=fsdp", "max_steps=2", "output_dir=run"]
+    nodes = [run_script(*job, before=[*torchrun, f"--node-rank={node}"], wait=False) for node in range(2)]
+    outputs = [node.communicate(timeout=200)[0] for node in nodes]
+    assert [node.returncode for node in nodes] == [0, 0], outputs
+    assert json.loads(Path("run/summary.json").read_text())["world_size"] == 2
+
+
+def test_only_a_task_under_srun_is_a_slurm_rank(monkeypatch):
+    monkeypatch.setattr(os, "environ", {"SLURM_NTASKS": "8", "SLURM_PROCID": "5"})
+    assert Cluster.around() == Cluster()
+    os.environ.update(SLURM_STEP_NUM_TASKS="8", SLURM_STEP_NUM_NODES="2")
+    assert (Cluster.around(), Cluster.around().local_ranks) == (Cluster(5, 8, 2, "srun"), 4)
+
+
+def test_sweep_ranks_its_trials_and_one_that_fails_costs_no_other(command, ppo_job):
+    sweep = ["-m", *ppo_job, "ppo.kl.coef=0.02,-1,0.05", "seed=0,1", "max_steps=1", "output_dir=sweep"]
+    result = command("train", *sweep, "sweep.metric=val/entropy", fails=True)
+    values = {n: json.loads(Path(f"sweep/{n}/summary.json").read_text())["after"]["val/entropy"] for n in "0145"}
+    order = [
+        line.split()[1]
+        for line in result.out.split("settings")[-1].splitlines()
+        if "ppo.kl.coef=" in line and "seed" in line
+    ]
+    assert order == [*sorted(values, key=values.get, reverse=True), "2", "3"]
+    assert "Error in trial 2: ppo.kl.coef=-1 is not possible" in result.err
+
+
+@pytest.mark.parametrize(
+    "how",
+    [
+        ["hardware=fsdp"],
+        pytest.param(["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"], marks=pytest.mark.slow),
+        pytest.param(["hydra/launcher=joblib", "hydra.launcher.n_jobs=2", "hardware=ddp"], marks=pytest.mark.slow),
+        pytest.param(["hydra/launcher=submitit_local", "hardware=ddp"], marks=pytest.mark.slow),
+    ],
+    ids=" ".join,
+)
+def test_each_trial_has_its_own_folder_settings_and_ranks(ppo_job, how):
+    result = run_script("-m", *ppo_job, *how, "ppo.kl.coef=0.02,0.05", "max_steps=1", "output_dir=sweep")
+    assert result.status == 0 and "val/reward" in result.out, result.err
+    for trial, coef in enumerate((0.02, 0.05)):
+        assert yaml.safe_load(Path(f"sweep/{trial}/config.yaml").read_text())["ppo"]["kl"]["coef"] == coef
+        assert [line["policy/kl_coef"] for line in read_jsonl(f"sweep/{trial}/metrics.jsonl")] == [coef]
+        ranks = json.loads(Path(f"sweep/{trial}/summary.json").read_text())["world_size"]
+        assert ranks == 1 + how[-1].startswith("hardware")

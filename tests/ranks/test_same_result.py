@@ -1,0 +1,125 @@
+"""Changing `hardware` changes only speed, memory and rounding."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from tests.helpers import checkpoint, read_jsonl, untimed, weights, write_jsonl
+
+pytestmark = pytest.mark.xdist_group("ranks")
+
+STRATEGIES = [["hardware=ddp"], ["hardware=fsdp", "hardware.gather_to_sample=false"]]
+UNEVEN = ["ppo.rollout_size=7", "ppo.minibatch_size=3", "ppo.epochs=2", "hardware.max_tokens=24"]
+ADAPTIVE = ["ppo.kl.target=1", "ppo.kl.horizon=8", "ppo.scale_reward=true"]
+
+
+def completions(run):
+    return [(row["step"], row["completion"]) for row in read_jsonl(f"{run}/samples.jsonl")]
+
+
+def assert_same(command, two_ranks, job, strategies=STRATEGIES):
+    job = [*job, "max_steps=3", "logger=none"]
+    command("train", *job, "output_dir=one")
+    command("train", *job, "max_steps=1", "optim.lr=0", "output_dir=start")
+    start = checkpoint("start")["state_dict"]
+
+    def trained(run):
+        state = checkpoint(run)["state_dict"]
+        return torch.cat([state[name].flatten() for name in start if ".model." in name])
+
+    for number, strategy in enumerate(strategies):
+        two_ranks(*job, *strategy, f"output_dir=two{number}")
+        assert completions(f"two{number}") == completions("one")
+        assert (trained(f"two{number}") - trained("one")).norm() < 0.01 * (trained("one") - trained("start")).norm()
+        for ours, theirs in zip(untimed(f"two{number}"), untimed("one"), strict=True):
+            assert ours == pytest.approx(theirs, rel=0.02, abs=2e-3)
+        summaries = [json.loads(Path(run, "summary.json").read_text()) for run in (f"two{number}", "one")]
+        assert summaries[0]["after"] == pytest.approx(summaries[1]["after"], rel=0.02, abs=2e-3)
+        assert summaries[0]["world_size"] == 2
+
+
+@pytest.mark.parametrize("adapter", ["none", "lora"])
+@pytest.mark.parametrize("stage", ["sft", "reward", "ppo"])
+def test_one_process_ddp_and_fsdp_draw_the_same_samples_and_end_alike(
+    command, two_ranks, model, ppo_job, stage, adapter
+):
+    own = (
+        [*ppo_job, *UNEVEN, *ADAPTIVE]
+        if stage == "ppo"
+        else ["batch_size=5", "data.max_length=48", "hardware.max_tokens=100"]
+    )
+    own += ["sampling.max_new_tokens=5"] * (stage == "sft")
+    assert_same(command, two_ranks, [f"stage={stage}", *own, f"model.name={model('llama')}", f"adapter={adapter}"])
+
+
+def test_rows_that_end_at_different_times_and_a_rank_without_any(command, two_ranks, model, ppo_job, tmp_path):
+    """With two letters, many completions are empty. The last minibatch has one row."""
+    data = write_jsonl(tmp_path / "letters.jsonl", [{"prompt": "a" * n} for n in (1, 2, 9, 20)])
+    job = [*ppo_job, *UNEVEN, f"model.name={model(alphabet='ab')}", f"data.train={data}", "ppo.kl.stop=1e-4"]
+    assert_same(command, two_ranks, [*job, "optim.lr=3e-3"], [*STRATEGIES, ["hardware=fsdp"]])
+    assert "" in dict.fromkeys(text for _, text in completions("one"))
+    assert min(line["optim/updates"] for line in untimed("one")) < 6
+
+
+def test_separate_critic_and_reward_models_are_sharded_too(command, two_ranks, model, ppo_job):
+    terms = f"{{a:{{kind:model,name:'{model('bert', labels=('score',))}'}},b:{{kind:fluency,name:'{model()}'}}}}"
+    job = [*ppo_job[:2], *ppo_job[-2:], "critic=separate", "reward=sum", f"+reward.terms={terms}", "adapter.layers=1"]
+    sharded = ["hardware=fsdp", "hardware.shard_rewards_from=0", "hardware.activation_checkpointing=true"]
+    assert_same(
+        command,
+        two_ranks,
+        job,
+        [[*sharded, "hardware.gather_to_sample=false"], [*sharded, "hardware.cpu_offload=true"]],
+    )
+
+
+@pytest.mark.parametrize("adapter", ["lora", "prompt"])
+def test_adapter_from_sft_is_continued_alike(command, two_ranks, ppo_job, adapter):
+    command(
+        "train", "stage=sft", ppo_job[0], f"adapter={adapter}", "data.max_length=40", "max_steps=1", "output_dir=sft"
+    )
+    assert_same(
+        command, two_ranks, [*ppo_job, "model.name=sft", f"adapter={adapter}"], [["hardware=ddp"], ["hardware=fsdp"]]
+    )
+
+
+@pytest.mark.parametrize("advantage", ["grpo", "rloo"])
+def test_group_may_span_ranks(command, two_ranks, ppo_job, advantage):
+    job = [*ppo_job, f"ppo.advantage={advantage}", "ppo.rollout_size=9", "ppo.group_size=3"]
+    mix = ["mix.train=sample:reviews.txt", "mix.batch_size=3"] * (advantage == "rloo")
+    assert_same(command, two_ranks, [*job, *mix])
+
+
+@pytest.mark.parametrize("stage", ["ppo", "reward"])
+def test_bf16_weights_train_sharded(two_ranks, model, ppo_job, stage):
+    job = [*ppo_job, "ppo.clip=1e-6"] if stage == "ppo" else ["stage=reward", "data.max_length=40"]
+    low = ["model=llama7b", f"model.name={model('llama')}", "hardware=fsdp", "hardware.precision=bf16"]
+    two_ranks(*job, *low, "max_steps=2", "output_dir=run")
+    assert all(line["optim/grad_norm"] > 0 and not line.get("policy/clip_fraction") for line in untimed("run"))
+
+
+@pytest.mark.parametrize("adapter", ["none", "lora"])
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_two_ranks_resume_bit_for_bit_and_swap_with_one(command, two_ranks, ppo_job, strategy, adapter):
+    job = [*ppo_job, *ADAPTIVE, f"adapter={adapter}", "optim.warmup_steps=2", "resume=auto", "logger=none"]
+    two = [*job, f"hardware={strategy}"]
+    two_ranks(*two, "max_steps=6", "output_dir=whole")
+    for steps in (3, 6):
+        two_ranks(*two, f"max_steps={steps}", "output_dir=parts")
+    assert torch.equal(weights("parts"), weights("whole")) and untimed("parts") == untimed("whole")
+    assert completions("parts") == completions("whole")
+    prompts = [row["prompt"] for row in read_jsonl("parts/samples.jsonl")]
+    assert all(len({*prompts[start : start + 5]}) == 5 for start in range(0, 20, 5))
+    assert adapter == "none" or all("lora_" in x for x in checkpoint("parts")["state_dict"] if ".model." in x)
+
+    two_ranks(*two, "max_steps=2", "output_dir=swapped")
+    command("train", *job, "max_steps=4", "output_dir=swapped")
+    two_ranks(*two, "max_steps=6", "output_dir=swapped")
+    assert completions("swapped") == completions("whole")
+    torch.testing.assert_close(weights("swapped"), weights("whole"), atol=2e-3, rtol=0)
+    if adapter == "none":
+        exported = AutoModelForCausalLM.from_pretrained("swapped/model").transformer.wte.weight
+        assert torch.equal(exported, checkpoint("swapped")["state_dict"]["policy.model.transformer.wte.weight"])
