@@ -17,8 +17,9 @@ from ppo_lightning.commands import train
 from ppo_lightning.commands.launch import leave_process_group
 from ppo_lightning.config.groups import DataSettings, SamplingSettings
 from ppo_lightning.data.formatter import Formatter
+from ppo_lightning.models.critic import ValueHead
 from ppo_lightning.models.loading import Placement
-from ppo_lightning.models.policy import load_policy
+from ppo_lightning.models.policy import load_policy, load_ppo_policy
 from ppo_lightning.pretrained import locate
 from ppo_lightning.rollout.sampler import Sampler
 
@@ -64,6 +65,13 @@ def sampler_for(model, max_tokens=512, max_rows=64, **settings):
     return Sampler(policy, formatter_for(model), SamplingSettings(**settings), max_rows)
 
 
+def ppo_policy(model, adapter):
+    def add_head(policy):
+        policy.value_head = ValueHead(policy.width)
+
+    return load_ppo_policy(locate(model), placement(), adapter, add_head)
+
+
 def variety(completions):
     return [len(set(str(text))) / 10 for text in completions]
 
@@ -75,7 +83,8 @@ class Recorder(Callback):
         self.metrics, self.samples, self.gradients = [], [], []
 
     def on_before_optimizer_step(self, trainer, module, optimizer):
-        self.gradients.append(torch.cat([w.grad.flatten() for w in module.parameters() if w.grad is not None]))
+        if gradients := [w.grad.flatten() for w in module.parameters() if w.grad is not None]:
+            self.gradients.append(torch.cat(gradients))
 
     def on_train_batch_end(self, trainer, module, outputs, *_):
         self.metrics.append(outputs["metrics"])

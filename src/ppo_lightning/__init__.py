@@ -1,5 +1,6 @@
 """RLHF on PyTorch Lightning. The names in `__all__` are the public interface; everything else may change."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +14,9 @@ if TYPE_CHECKING:
     from ppo_lightning.stages.sft import SFTModule
 
 __all__ = ["DataModule", "PPOConfig", "PPOModule", "Reward", "RewardConfig", "RewardModule", "SFTConfig", "SFTModule"]
+
+# Large tensors then take huge pages on Linux, which are far cheaper to fault in. torch reads this at its first use.
+os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 # Imported on first use, so that `--help` and a mistake in the config do not wait for torch.
 _LAZY = {

@@ -5,6 +5,9 @@ from heapq import heappop, heappush
 from math import ceil
 from typing import NamedTuple
 
+PASS_COST = 64
+"""About as many padded tokens as cost the same as one more forward pass."""
+
 
 class Tokens(NamedTuple):
     """A sequence, and the [start, end) spans of it whose log-probabilities are wanted. No span starts at 0."""

@@ -3,6 +3,8 @@
 import json
 import re
 import shutil
+import subprocess
+import sys
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 from threading import Thread
@@ -20,6 +22,8 @@ FILES = {
     "comma.csv": "prompt,answer\nwell, well,b\n",
     "rows.xlsx": "",
     "blank.jsonl": '{"prompt": " "}\n',
+    "huge.txt": "a" * 10_000_001,
+    "deep.json": '{"prompt": "a", "more": ' + "[" * 60 + "]" * 60 + "}",
     "syntax.py": "def reward(:\n",
 }
 MISTAKES = [
@@ -40,6 +44,13 @@ MISTAKES = [
     ("adapter=none adapter.r=4", "adapter.r is not a setting of this adapter. Set adapter=lora"),
     ("adapter.target_modules=[q_proj]", "names q_proj.*Use: c_attn"),
     ("hardware=cpu hardware.precision=fp16", "needs a GPU. Use bf16"),
+    ("hardware=fsdp model.quantization=nf4", "cannot be sharded. Set hardware=ddp"),
+    ("hardware=fsdp hardware.precision=fp16", "does not work with hardware=fsdp. Use bf16"),
+    ("hardware.cpu_offload=true", "is for sharded models. Set hardware=fsdp"),
+    ("sweep.metric=val/kl", "for several trials. Add -m"),
+    ("data.train=huge.txt", "huge.txt, line 1: this row has more than 10,000,000 characters. Split it"),
+    ("data.train=deep.json", "deep.json, line 1: this row is nested more than 50 deep. Flatten it"),
+    ("mix.train=absent.txt", "mix.train=absent.txt does not exist"),
     ("resume=nowhere", "resume=nowhere has no checkpoint. Give a run folder"),
     ("data.template={{x}}", "Quote a value"),
     ("data.template='{{topic}}'", "line 1: data.template failed: 'topic' is undefined. The row has: prompt"),
@@ -61,7 +72,7 @@ MISTAKES = [
     ("reward.function=absent.py:f", "absent.py does not exist.*Give the file's path"),
     ("reward.function=syntax.py:reward", "SyntaxError.*syntax.py, line 1.*Mend it"),
     (f"reward.function={REWARDS}:varity", r"has no function varity \(it has: variety"),
-    (f"reward.function={REWARDS}:raises", r"KeyError: 'no such key' \(.*example_rewards.py, line \d+\). Mend it"),
+    (f"reward.function={REWARDS}:raises", r"KeyError: 'no such key'\n.*example_rewards.py., line \d+.*Mend it"),
     (f"reward.function={REWARDS}:not_a_number", r"prompts.jsonl, line \d: .* returned nan. Return a finite number"),
     (f"reward.function={REWARDS}:too_few", "returned 1 scores for 5 completions. Return a list with one each"),
 ]
@@ -77,7 +88,8 @@ def refusal(command, *arguments):
 @pytest.mark.parametrize(("overrides", "message"), MISTAKES, ids=[overrides[-40:] for overrides, _ in MISTAKES])
 def test_mistake_is_named_with_its_cure(command, ppo_job, overrides, message):
     for name, text in FILES.items():
-        Path(name).write_text(text)
+        if name in overrides:
+            Path(name).write_text(text)
     assert re.search(message, refusal(command, *ppo_job, *overrides.split()), re.DOTALL)
 
 
@@ -122,3 +134,22 @@ def test_gated_model_names_the_token(command, ppo_job, monkeypatch):
 def test_running_out_of_memory_names_the_settings_to_lower(command, ppo_job, monkeypatch):
     monkeypatch.setattr("ppo_lightning.models.head._project", lambda *_: torch.empty(2**50))
     assert "Lower hardware.max_tokens" in refusal(command, *ppo_job)
+
+
+@pytest.mark.skipif(torch.cuda.is_available() or torch.backends.mps.is_available(), reason="a device is present")
+@pytest.mark.parametrize("device", ["cuda", "mps"])
+def test_absent_device_is_named(command, ppo_job, device):
+    assert f"finds no {device} device. Set hardware=cpu" in refusal(command, *ppo_job, f"hardware={device}")
+
+
+def test_run_that_will_not_fit_is_warned_of_with_the_settings_to_change(command, ppo_job, monkeypatch):
+    monkeypatch.setattr("ppo_lightning.models.loading.Placement.memory", 10**8)
+    message = command("train", *ppo_job, "adapter=none", "max_steps=1", "output_dir=run").err
+    assert re.search(r"Memory: about [\d.]+ of 0.1 GB.*\nThat will probably not fit. Try adapter=lora", message)
+
+
+def test_help_and_a_mistake_in_the_config_do_not_wait_for_torch():
+    check = "import atexit, sys; atexit.register(lambda: print('torch' in sys.modules))"
+    for argument in ("--help", "ppo.lam=3"):
+        command = [sys.executable, "-c", f"{check}; from ppo_lightning.commands.train import main; main()", argument]
+        assert subprocess.run(command, capture_output=True, text=True).stdout.endswith("False\n")

@@ -202,15 +202,3 @@ def test_setting_without_effect_is_pointed_out_and_a_stop_can_be_a_line_break(co
     result = command("train", *ppo_job, "ppo.kl.stop=0.1", r"sampling.stop=\n", "max_steps=1", "output_dir=run")
     assert "ppo.kl.stop acts from a step's second update on" in result.err
     assert checkpoint("run")["config"]["sampling"]["stop"] == ["\n"]
-
-
-def test_checkpoint_whose_tensors_are_laid_out_otherwise_resumes_alike(command, ppo_job):
-    job = [*ppo_job, "adapter=none", "resume=auto"]
-    command("train", *job, "output_dir=whole", "max_steps=2")
-    command("train", *job, "output_dir=run", "max_steps=1")
-    saved = checkpoint("run")
-    for state in saved["optimizer_states"][0]["state"].values():
-        state |= {name: value.contiguous() for name, value in state.items()}
-    torch.save(saved, "run/checkpoints/last.ckpt")
-    command("train", *job, "output_dir=run", "max_steps=2")
-    torch.testing.assert_close(checkpoint("run")["state_dict"], checkpoint("whole")["state_dict"], rtol=0, atol=0)

@@ -10,7 +10,7 @@ from ppo_lightning.models import head
 from ppo_lightning.models.policy import load_policy
 from ppo_lightning.pretrained import locate
 from ppo_lightning.sequences import Tokens
-from tests.helpers import autocast, placement
+from tests.helpers import autocast, placement, ppo_policy
 
 CAUSAL = ["gpt2", "llama", "gpt_neo", "opt", "bloom", "gemma2", "granite", "phi"]
 
@@ -61,7 +61,7 @@ def test_short_prompt_scores_alike_alone_and_beside_a_long_one(model, precision,
 
 
 def test_padded_slots_reach_no_loss_and_no_gradient(model, precision):
-    policy = load_policy(locate(model("bloom")), placement(), NoAdapter(), for_ppo=True)
+    policy = ppo_policy(model("bloom"), NoAdapter())
     sequences = ragged(((22, 5), (19, 5)))
 
     def gradient():
@@ -85,9 +85,9 @@ def test_logits_are_made_in_chunks_and_only_for_completions(model, precision, mo
     monkeypatch.setattr(head, "_project", lambda hidden, weight: made.append(len(hidden)) or project(hidden, weight))
     policy.lm.lm_head.register_forward_hook(lambda _, inputs, output: made.append(output[..., 0].numel()))
     with autocast(precision):
-        scores = policy(ragged([(100, 3)] * 8 + [(1, 150)]))
-    assert sum(made) == 8 * 3 + 150
-    assert max(made) <= 128
+        scores = policy(ragged([(100, 3)] * 8 + [(1, 150)] * 2))
+    assert sum(made) == 8 * 3 + 300
+    assert max(made) <= 256
     assert scores.logprobs.dtype == torch.float32
 
 
@@ -108,7 +108,7 @@ def test_model_that_changes_its_logits_in_an_unknown_way_is_refused(model):
 
 def test_lora_keeps_one_copy_of_the_base_weights(model):
     base = AutoModelForCausalLM.from_pretrained(model()).num_parameters()
-    policy = load_policy(locate(model()), placement(), LoraSettings(), for_ppo=True)
+    policy = ppo_policy(model(), LoraSettings())
     assert sum(weight.numel() for weight in policy.parameters() if not weight.requires_grad) == base
 
 

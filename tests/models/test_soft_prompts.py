@@ -9,7 +9,7 @@ from ppo_lightning.models.policy import load_policy
 from ppo_lightning.pretrained import locate
 from ppo_lightning.rollout.sampler import Sampler
 from ppo_lightning.sequences import Tokens
-from tests.helpers import checkpoint, formatter_for, placement, read_jsonl, write_jsonl
+from tests.helpers import checkpoint, formatter_for, placement, ppo_policy, read_jsonl, write_jsonl
 from tests.rollout.test_sampler import sample
 from tests.stages.test_hand_over import TEXT, logprobs, reopened
 
@@ -28,7 +28,7 @@ def test_sampler_and_scoring_pass_equal_peft_on_each_sequence_alone(model, archi
 
 
 def test_new_soft_prompt_starts_as_its_text_and_the_reference_is_without_it(model):
-    policy = load_policy(locate(model()), placement(), PromptSettings(tokens=3, text=" cat dog"), for_ppo=True)
+    policy = ppo_policy(model(), PromptSettings(tokens=3, text=" cat dog"))
     plain, text = load_policy(locate(model()), placement()), formatter_for(model()).encode(" cat dog cat")
     torch.testing.assert_close(policy(TEXT).logprobs, plain([Tokens.join([*text, 5, 6, 7], [8, 9, 10])]).logprobs)
     torch.testing.assert_close(policy(TEXT, reference=True).logprobs, plain(TEXT).logprobs)

@@ -99,7 +99,7 @@ def test_finished_rows_leave_the_batch(model):
     sampler, fed = sampler_for(model(alphabet="abc"), max_new_tokens=10), []
     sampler.policy.lm.get_input_embeddings().register_forward_hook(lambda _, ids, __: fed.append(ids[0].numel()))
     completions = sample(sampler, ["a"], 30)
-    assert sum(fed) == sum(len(done.tokens) for done in completions) < 300
+    assert sum(fed[1:]) == sum(len(done.tokens) - 1 for done in completions) < 300
 
 
 def test_temperature_zero_is_greedy(model):
@@ -138,3 +138,14 @@ def test_completion_ends_at_the_first_sentence_end_after_enough_words(model):
         ]
         assert (done.text, done.finish) == ((full.text[: ends[0]], "stop") if ends else (full.text, "length"))
     assert sum(done.finish == "stop" for done in ended) > 10
+
+
+@pytest.mark.parametrize("architecture", ["gpt2", "llama", "gpt_neo", "opt"])
+def test_roomy_cache_and_the_plain_one_give_the_same_samples(model, architecture):
+    sampler = sampler_for(model(architecture, "abc"), max_tokens=32, max_new_tokens=12)
+    prompts = [[1, 2] * n for n in (1, 1, 2, 9, 10, 30)]
+    assert sampler.policy.body.has_plain_cache
+    fast = sampler.sample(prompts, range(6))
+    sampler.policy.body.has_plain_cache = False
+    for ours, plain in zip(fast, sampler.sample(prompts, range(6)), strict=True):
+        assert ours.tokens == plain.tokens and ours.logprobs == pytest.approx(plain.logprobs, abs=1e-4)

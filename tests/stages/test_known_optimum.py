@@ -27,8 +27,8 @@ def distance(p, q):
     return (p - q).abs().sum().item() / 2
 
 
-@pytest.mark.parametrize(("adapter", "lr"), [("none", 2e-3), ("lora", 2e-3)])
-def test_ppo_converges_to_the_optimum_of_the_kl_penalised_objective(model, tmp_path, adapter, lr):
+@pytest.mark.parametrize(("adapter", "advantage"), [("none", "gae"), ("lora", "gae"), ("lora", "rloo")])
+def test_ppo_converges_to_the_optimum_of_the_kl_penalised_objective(model, tmp_path, adapter, advantage):
     # Without a BOS, a rotary model cannot tell "a" from "aa", and so cannot express the optimum.
     folder, steps = model("gpt2", "ab"), 100
     reference = distribution(AutoModelForCausalLM.from_pretrained(folder))
@@ -43,8 +43,8 @@ def test_ppo_converges_to_the_optimum_of_the_kl_penalised_objective(model, tmp_p
         reward,
         adapter={"kind": adapter},
         sampling={"max_new_tokens": LENGTH},
-        ppo={"rollout_size": 128, "minibatch_size": 64, "kl": {"coef": COEF}},
-        optim={"lr": lr, "decay_steps": steps, "final_lr_share": 0},
+        ppo={"advantage": advantage, "rollout_size": 128, "minibatch_size": 64, "kl": {"coef": COEF}},
+        optim={"lr": 2e-3, "decay_steps": steps, "final_lr_share": 0},
         hardware={"max_rows": 128},
     )
     fit(module, steps)

@@ -128,6 +128,7 @@ def test_bad_reward_stops_the_run_before_any_update(model, prompts, answer, mess
 
 @pytest.mark.parametrize("size", [1, 8])
 @pytest.mark.parametrize("new_tokens", [1, 4])
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "16-mixed"])
 def test_degenerate_rollouts_stay_finite(model, tmp_path, size, new_tokens, precision):
     one_prompt = write_jsonl(tmp_path / "one.jsonl", [{"prompt": "a"}])
     settings = {
@@ -135,7 +136,10 @@ def test_degenerate_rollouts_stay_finite(model, tmp_path, size, new_tokens, prec
         "sampling": {"max_new_tokens": new_tokens},
     }
     module = ppo_module(model(alphabet="a"), one_prompt, lambda completions: [3.3] * len(completions), **settings)
-    recorder = fit(module, 8, precision)
+    if precision == "16-mixed":  # Asked for by name, Lightning would turn it into bf16 on a CPU.
+        recorder = fit(module, 8, None, plugins=[MixedPrecision(precision, "cpu", torch.amp.GradScaler("cpu"))])
+    else:
+        recorder = fit(module, 8, precision)
     assert "" in [sample["completion"] for samples in recorder.samples for sample in samples]
     assert all(weight.isfinite().all() for weight in module.parameters())
     assert all(math.isfinite(metrics["loss/policy"] + metrics["loss/value"]) for metrics in recorder.metrics)
@@ -162,7 +166,8 @@ def test_activation_checkpointing_keeps_the_cache_and_runs_blocks_twice(model, p
     (plain, plain_calls), (checkpointed, calls) = train(False), train(True)
     assert plain.samples == checkpointed.samples
     assert sum(with_grad for with_grad, _ in calls) == 2 * sum(with_grad for with_grad, _ in plain_calls) > 0
-    assert [shape[1] for _, shape in calls[1:6]] == [1] * 5
+    widths = [shape[1] for _, shape in calls]
+    assert widths[widths.index(1) :][:5] == [1] * 5
 
 
 def test_no_forward_pass_grows_with_the_rollout(model, prompts, precision):
@@ -260,3 +265,17 @@ def test_fp16_scaler_gives_the_gradient_norm_of_fp32(model, prompts):
 def test_trainer_that_contradicts_the_hardware_settings_is_refused(model, prompts):
     with pytest.raises(UserError, match="but the Trainer has 32-true"):
         fit(ppo_module(model(), prompts, hardware={"precision": "bf16"}), 1)
+
+
+@pytest.mark.parametrize("critic", ["shared", "separate"])
+@pytest.mark.parametrize("adapter", [FULL, LORA], ids=["full", "lora"])
+def test_first_update_moves_every_weight_against_its_own_gradient(model, prompts, adapter, critic):
+    before = {}
+
+    class Watch(Callback):
+        def on_before_optimizer_step(self, trainer, module, optimizer):
+            before.update({w: (w.clone(), w.grad.clone()) for w in module.parameters() if w.grad is not None})
+
+    fit(ppo_module(model(), prompts, adapter=adapter, critic={"kind": critic}), 1, callbacks=[Watch()])
+    assert all(((weight - start) * gradient <= 0).all() for weight, (start, gradient) in before.items())
+    assert any((weight != start).any() for weight, (start, _) in before.items())

@@ -69,6 +69,8 @@ class RunLog(Callback):
         self.folder.begin(self.config, self.step, self.earlier)
         trainer.loggers = [JsonLinesLogger(self.folder.metrics)]
         if (kind := self.config["logger"]["kind"]) != "none":
+            if any(self.folder.tensorboard.glob(f"events.out.tfevents.{int(time.time())}.*")):
+                time.sleep(1 - time.time() % 1)  # TensorBoard orders a run's files by the second in their names.
             # `purge_step` hides what an interrupted run logged after its last checkpoint.
             self.board = TensorBoardLogger(
                 self.folder.tensorboard,

@@ -24,7 +24,7 @@ def main() -> None:
 
 
 def stage_config(values: Values, given: list[str]) -> StageConfig:
-    if "data.train" in given and "data.val" not in given:
+    if {"data.train", "data.val_size"} & {*given} and "data.val" not in given:
         values["data"]["val"] = None  # A preset's validation file belongs to its own training file.
     return parse(STAGE_CONFIGS[values["stage"]], values)
 

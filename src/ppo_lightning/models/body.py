@@ -9,7 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
+from transformers.cache_utils import DynamicCache, DynamicLayer
 
+from ppo_lightning.models.attention import LENGTHS
 from ppo_lightning.sequences import Tokens, packed_groups, padded_groups
 
 CACHE_NAMES = ("cache", "past_key_values", "cache_params")
@@ -28,10 +30,18 @@ class Body:
         self.prefix: nn.Embedding | None = None
         """A soft prompt. Its tokens have the ids from minus its length to -1."""
         self._context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or max_tokens
-        self.packs = False
+        self._takes_lengths = any(argument.kind is argument.VAR_KEYWORD for argument in arguments.values())
+        self.packs = self.has_plain_cache = False
 
-    def try_packing(self) -> None:
-        self.packs = self._takes_positions and self._packing_is_exact()
+    @torch.no_grad()
+    def try_fast_paths(self) -> None:
+        if self._takes_positions:
+            self.packs = self._packing_is_exact()
+            cache = self.step(*[torch.ones(1, 1, dtype=torch.long, device=self.model.device)] * 2, None)[1]
+            is_plain = (
+                type(layer) is DynamicLayer and layer.get_seq_length() == 1 for layer in getattr(cache, "layers", ())
+            )
+            self.has_plain_cache = type(cache) is DynamicCache and all(is_plain)
 
     def prefixed(self, ids: Sequence[int]) -> Sequence[int]:
         return ids if self.prefix is None else [*range(-self.prefix.num_embeddings, 0), *ids]
@@ -80,7 +90,8 @@ class Body:
         # transformers keeps sequences apart where positions restart, but only with no mask and no cache.
         ids = torch.tensor([[token for row in rows for token in row]], device=self.model.device)
         positions = torch.cat([torch.arange(len(row)) for row in rows])[None].to(ids.device)
-        return self.model(**self._inputs(ids), position_ids=positions, use_cache=False).last_hidden_state[0]
+        lengths = {LENGTHS: [len(row) for row in rows]} if self._takes_lengths and ids.is_cpu else {}
+        return self.model(**self._inputs(ids), **lengths, position_ids=positions, use_cache=False).last_hidden_state[0]
 
     def _padded(self, rows: Sequence[Sequence[int]]) -> Tensor:
         # Padding on the right needs no mask: no real token looks that way.
@@ -88,7 +99,6 @@ class Body:
         hidden = self.model(**self._inputs(ids), use_cache=False).last_hidden_state
         return torch.cat([states[: len(row)] for states, row in zip(hidden, rows, strict=True)])
 
-    @torch.no_grad()
     def _packing_is_exact(self) -> bool:
         """Try it, since an architecture that ignores the borders between packed sequences does so silently."""
         row = [1, 0]

@@ -110,7 +110,7 @@ def _project(hidden: Tensor, weight: Tensor) -> Tensor:
 
 
 def chunk_size(is_cpu: bool) -> int:
-    return 128 if is_cpu else 1024
+    return 256 if is_cpu else 1024
 
 
 def _chunks(hidden: Tensor) -> list[slice]:

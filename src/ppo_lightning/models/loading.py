@@ -73,7 +73,9 @@ class Placement:
 
     def unfreeze(self, model: Module) -> Module:
         """Make every weight trainable, in float32. Sharding casts them later, a block at a time."""
-        return (model if self.shards else model.float()).requires_grad_()
+        for weight in () if self.shards else model.parameters():
+            weight.data = weight.data.float().contiguous()  # The optimizer would copy a transposed one every time.
+        return model.requires_grad_()
 
     @property
     def memory(self) -> int:
@@ -97,7 +99,7 @@ def load_weights(
         weight.frozen_dtype = placement.dtype
     _fuse_gelu(model)
     keep_trainable(model)
-    route_linear_layers(model, transpose=not placement.shards)
+    route_linear_layers(model, transpose=not (tuned or placement.shards))
     return model.eval(), new_weights
 
 

@@ -26,13 +26,18 @@ def product(rows: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def route_linear_layers(model: nn.Module, transpose: bool = True) -> None:
-    """Make the plain linear layers of `model` use `product`. Their weights' values, shapes and names stay the same."""
+    """Make the plain linear layers of `model` use `product`. Their weights' values, shapes and names stay the same.
+
+    `transpose` is for weights that will stay frozen.
+    """
     module: Any
     for module in model.modules():
         if type(module) in (nn.Linear, Conv1D) and module.weight.is_cpu:
             module.forward = MethodType(_forward, module)
-            if isinstance(module, Conv1D) and HAS_ONEDNN and transpose:
-                module.weight.data = module.weight.data.T.contiguous().T  # In memory as a linear layer's are.
+    turned = {module.weight for module in model.modules() if type(module) is Conv1D and module.weight.is_cpu}
+    for weight in model.parameters() if turned and transpose and HAS_ONEDNN else ():
+        # Conv1D weights come to lie in memory as a linear layer's do. Copying the rest too frees the mapped file.
+        weight.data = weight.data.T.contiguous().T if weight in turned else weight.data.clone()
 
 
 def _forward(layer: Any, rows: Tensor) -> Tensor:
@@ -50,15 +55,14 @@ def _suits_onednn(rows: Tensor, matrix: Tensor) -> bool:
 
 
 def _multiply(rows: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
-    if INSTRUCTIONS == "AVX2":
-        if not matrix.is_contiguous():
-            return nn.functional.linear(rows, matrix, bias)
-        if 1 < rows.shape[:-1].numel() <= FEW_ROWS:
-            # The second factor is repacked on every call, so let that be the small one.
-            turned = _onednn(matrix, rows.reshape(-1, rows.shape[-1]).contiguous()).T
-            result = rows.new_empty(*rows.shape[:-1], len(matrix))
-            torch.add(turned, 0 if bias is None else bias, out=result.view(turned.shape))
-            return result
+    if not matrix.is_contiguous():
+        return nn.functional.linear(rows, matrix, bias) if INSTRUCTIONS == "AVX2" else _onednn(rows, matrix, bias)
+    if 1 < rows.shape[:-1].numel() <= FEW_ROWS:
+        # The second factor is repacked on every call, so let that be the small one.
+        turned = _onednn(matrix, rows.reshape(-1, rows.shape[-1]).contiguous()).T
+        result = rows.new_empty(*rows.shape[:-1], len(matrix))
+        torch.add(turned, 0 if bias is None else bias, out=result.view(turned.shape))
+        return result
     return _onednn(rows, matrix, bias)
 
 
@@ -75,6 +79,10 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         (rows, matrix), flat = ctx.saved_tensors, upstream.reshape(-1, upstream.shape[-1])
-        matrix_grad = None if rows is None else _multiply(flat.T, rows.reshape(-1, rows.shape[-1]).T)
+        matrix_grad = None
+        if rows is not None:
+            inputs = rows.reshape(-1, rows.shape[-1]).T
+            # Laid out as the matrix is, or autograd would copy it.
+            matrix_grad = _multiply(flat.T, inputs) if matrix.is_contiguous() else _multiply(inputs, flat.T).T
         rows_grad = _multiply(upstream, matrix.T) if ctx.needs_input_grad[0] else None
         return rows_grad, matrix_grad, flat.sum(0) if ctx.needs_input_grad[2] else None

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from peft import PeftModel
@@ -92,10 +92,9 @@ class Policy(nn.Module):
     def micro_batches(self, sequences: Sequence[Tokens]) -> list[list[int]]:
         return self.body.micro_batches(sequences)
 
-    def step(self, ids: Tensor, mask: Tensor, cache: Any) -> tuple[Tensor, Tensor, Any]:
-        """Return the next token's logits [rows, vocabulary], a shared critic's values [rows] and the cache."""
-        hidden, cache = self.body.step(ids, mask, cache)
-        return self.head.logits(hidden), self._values(hidden, valued=self.critic is None), cache
+    def predict(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the next token's logits [rows, vocabulary] and a shared critic's values [rows]."""
+        return self.head.logits(hidden), self._values(hidden, valued=self.critic is None)
 
     @contextmanager
     def as_reference(self) -> Iterator["Policy"]:
@@ -160,10 +159,10 @@ class Policy(nn.Module):
 
     @torch.no_grad()
     def probe(self, source: Source) -> None:
-        """Find out where sequences can be packed, and make sure that the head by hand gives the model's own logits."""
+        """Find out which fast paths suit, and make sure that the head by hand gives the model's own logits."""
         for part in (self, self.critic, self.frozen_copy):
             if part is not None:
-                part.body.try_packing()
+                part.body.try_fast_paths()
         hidden = self.body.hidden([[0, 1]])
         own = self.lm(input_ids=torch.tensor([[0, 1]], device=self.device), use_cache=False).logits[0].float()
         if (self.head.logits(hidden) - own).abs().max() > 0.02 * own.abs().max():
@@ -203,7 +202,10 @@ def _finish(policy: Policy, source: Source, placement: Placement) -> Policy:
 
 def _load(source: Source, placement: Placement, adapter: AdapterSettings | None) -> PreTrainedModel | PeftModel:
     if isinstance(adapter, NoAdapter):
-        return placement.unfreeze(_merged(source, placement, tuned=True))
+        model = placement.unfreeze(_merged(source, placement, tuned=True))
+        if placement.device.type == "cpu" and not placement.shards:
+            _spare_a_dense_gradient(model)
+        return model
     model = _language_model(source, placement)
     match adapter:
         case PromptSettings():
@@ -211,6 +213,13 @@ def _load(source: Source, placement: Placement, adapter: AdapterSettings | None)
         case LoraSettings():
             return continue_lora(model, source, adapter) if source.adapter else add_lora(model, adapter, "CAUSAL_LM")
     return (load_adapter(model, source) if source.adapter else model).requires_grad_(False)
+
+
+def _spare_a_dense_gradient(model: PreTrainedModel) -> None:
+    """Add the few rows of the embeddings' gradient into that of a tied head, in place of a second whole matrix."""
+    table = model.get_input_embeddings()
+    if type(table) is nn.Embedding and table.weight is model.get_output_embeddings().weight:
+        table.forward = lambda ids: nn.functional.embedding(ids, table.weight, table.padding_idx, sparse=True)  # type: ignore[method-assign,assignment]
 
 
 def _merged(source: Source, placement: Placement, tuned: bool = False) -> PreTrainedModel:

@@ -2,11 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from ppo_lightning.config.groups import SamplingSettings
 from ppo_lightning.data.formatter import Formatter
@@ -14,6 +13,7 @@ from ppo_lightning.errors import UserError
 from ppo_lightning.models.policy import Policy
 from ppo_lightning.ranks import Ranks
 from ppo_lightning.rl.sampling import draw
+from ppo_lightning.rollout.prefill import prefill
 from ppo_lightning.seeding import derive_seed
 from ppo_lightning.words import count_words, ends_sentence
 
@@ -69,9 +69,10 @@ class Sampler:
     def _decode(self, active: list[Completion], seeds: list[int]) -> Iterator[None]:
         """Extend each completion by a token between one yield and the next, until all have finished."""
         noise = torch.stack([self._noise(seed) for seed in seeds]).to(self.policy.device)
-        ids, mask, cache = self._prefill([completion.prompt for completion in active])
+        body, prompts = self.policy.body, [completion.prompt for completion in active]
+        hidden, mask, cache = prefill(body, prompts, self.settings.max_new_tokens, self.policy.device)
         for position in range(self.settings.max_new_tokens):
-            logits, values, cache = self.policy.step(ids, mask, cache)
+            logits, values = self.policy.predict(hidden)
             tokens, logprobs, entropies = self._choose(logits, noise[:, position])
             drawn = (column.tolist() for column in (tokens, logprobs, entropies, values))
             for completion, *step in zip(active, *drawn, strict=True):
@@ -84,18 +85,8 @@ class Sampler:
                 active, rows = [active[row] for row in going], torch.tensor(going, device=mask.device)
                 tokens, mask, noise = tokens[rows], mask[rows], noise[rows]
                 cache.reorder_cache(rows)
-            ids, mask = tokens[:, None], torch.cat([mask, mask.new_ones(len(mask), 1)], dim=1)
-
-    def _prefill(self, prompts: list[Sequence[int]]) -> tuple[Tensor, Tensor, Any]:
-        """Feed the prompts in slices within the token budget. Return the last slice, the mask and the cache."""
-        rows = [torch.tensor(self.policy.body.prefixed(list(prompt)), device=self.policy.device) for prompt in prompts]
-        ids = pad_sequence(rows, batch_first=True, padding_side="left")
-        mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True, padding_side="left")
-        width, cache = max(self.policy.body.max_tokens // len(rows), 1), None
-        ends = range(width, ids.shape[1], width)
-        for end in ends:
-            _, cache = self.policy.body.step(ids[:, end - width : end], mask[:, :end], cache)
-        return ids[:, len(ends) * width :], mask, cache
+            mask = torch.cat([mask, mask.new_ones(len(mask), 1)], dim=1)
+            hidden, cache = body.step(tokens[:, None], mask, cache)
 
     def _limit(self, seed: int) -> int:
         highest = self.settings.max_new_tokens

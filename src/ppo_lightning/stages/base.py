@@ -74,6 +74,15 @@ class Stage(LightningModule, Generic[Config]):
         elif tokenizer is not None:
             raise UserError("tokenizer= goes with a loaded model. Pass model= as well, or neither.")
 
+    def configure_callbacks(self) -> list[Any]:
+        """Refuse what Lightning is about to refuse, but with the cure. It calls this before its own checks."""
+        if self.trainer.accumulate_grad_batches != 1 or self.trainer.gradient_clip_val:
+            raise UserError(
+                "A step takes its own optimizer steps, so the Trainer cannot accumulate or clip gradients. "
+                "Set ppo.minibatch_size or batch_size, hardware.max_tokens and optim.max_grad_norm in the config."
+            )
+        return []
+
     def setup(self, stage: str) -> None:
         if isinstance(strategy := self.trainer.strategy, DDPStrategy):
             # Every rank loads the same weights, and a pass may leave some of them out.
@@ -115,11 +124,8 @@ class Stage(LightningModule, Generic[Config]):
         self._full_rates = [group["lr"] for group in self.parameter_groups()]
         for group in self.trainer.optimizers[0].param_groups:
             group.update(self._adamw_options())  # A checkpoint has brought its own.
-        # A loaded state is a view of the checkpoint's file. It must also lie in memory as its weight does on this
-        # machine, since the fused optimizer pairs values by their place.
-        for weight, state in self.trainer.optimizers[0].state.items():
-            for name, value in state.items():
-                state[name] = torch.empty_like(weight).copy_(value) if value.ndim else value.clone()
+        for state in self.trainer.optimizers[0].state.values():
+            state |= {name: value.clone() for name, value in state.items()}  # Until now, a view of the checkpoint.
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         """Set what depends on the step alone, so that a resumed run has nothing to restore."""

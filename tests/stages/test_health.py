@@ -1,0 +1,69 @@
+"""Each warning is raised by a run that has its fault."""
+
+import logging
+
+import pytest
+import torch
+from lightning import Callback
+
+from ppo_lightning.callbacks.health import Health
+from tests.helpers import fit, ppo_module, variety, write_jsonl
+
+
+@pytest.fixture
+def warnings_of(model, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(logging.getLogger("ppo_lightning"), "propagate", True)
+
+    def run(reward=variety, steps=20, alphabet="abcdefg", new_tokens=8, callbacks=(), lr=1e-2, coef=0.0, **settings):
+        data = write_jsonl(tmp_path / "letters.jsonl", [{"prompt": "a" * n} for n in (1, 3)])
+        ppo, sampling = {"rollout_size": 32, "kl": {"coef": coef}}, {"max_new_tokens": new_tokens}
+        module = ppo_module(
+            model(alphabet=alphabet), data, reward, ppo=ppo, sampling=sampling, optim={"lr": lr}, **settings
+        )
+        fit(module, steps, callbacks=[*callbacks, health := Health(32)])
+        assert all(caplog.text.count(f"{name}. ") == 1 for name in health.warned)
+        return " | ".join(health.warned)
+
+    return run
+
+
+def test_policy_that_rushes_to_one_letter_runs_away_collapses_repeats_and_never_stops(warnings_of):
+    found = warnings_of(
+        lambda completions: [text.count("c") / 20 for text in completions], 40, "abcdefghijklmnop", 20, adapter={"kind": "none"}
+    )
+    assert all(text in found for text in ("running away", "entropy is collapsing", "repeat", "cut by length")), found
+
+
+def test_policy_that_learns_to_say_nothing(warnings_of):
+    assert "are empty" in warnings_of(lambda completions: [-len(text) / 8 for text in completions])
+
+
+def test_reward_that_never_varies(warnings_of):
+    assert (
+        warnings_of(lambda completions: [1] * len(completions), 3) == "the reward has been constant from the first step"
+    )
+
+
+def test_critic_that_cannot_learn(warnings_of):
+    assert warnings_of(steps=50, new_tokens=3, lr=0, critic={"lr": 0}) == "the critic explains nothing"
+
+
+def test_sampler_whose_cache_is_wrong(warnings_of):
+    class SpoilsTheCache(Callback):
+        def on_train_start(self, trainer, module):
+            step = module.policy.body.step
+            module.policy.body.step = lambda ids, mask, cache: step(
+                ids, mask * (torch.rand(mask.shape) < 0.5) | mask[:, -1:] * (cache is None), cache
+            )
+
+    assert "the sampler and the trainer disagree" in warnings_of(steps=1, callbacks=[SpoilsTheCache()])
+
+
+def test_sampler_that_draws_from_another_distribution_makes_kl_negative(warnings_of, monkeypatch):
+    """As with a minimum length in other trainers: tokens that the policy has learned to avoid are forced on it."""
+    monkeypatch.setattr("ppo_lightning.rollout.sampler.draw", lambda probs, noise: (noise[:, 0] * 7).ceil().long())
+    assert "KL is negative" in warnings_of(lambda completions: [text.count("c") / 8 for text in completions])
+
+
+def test_healthy_run_has_no_warning(warnings_of):
+    assert warnings_of(steps=55, new_tokens=4, lr=1e-3, coef=0.2) == ""
