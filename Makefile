@@ -3,7 +3,7 @@ BIN := .venv/bin
 TESTED_TORCH := torch==2.13.0
 TORCH_FITS := import importlib.metadata as m; assert tuple(map(int, m.version("torch").split(".")[:2])) >= (2, 11)
 
-.PHONY: setup demo pipeline lint test test-slow docs
+.PHONY: setup demo pipeline lint test test-slow benchmark gpu-check docs
 
 setup: .venv/installed  ## Make .venv. TORCH=<requirement> chooses the build of torch.
 
@@ -29,12 +29,19 @@ lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 test: setup  ## No downloads.
 	HF_HUB_OFFLINE=1 $(BIN)/pytest -q --numprocesses 2 --dist loadgroup
 
 test-slow: setup  ## Real models from the Hub.
 	$(BIN)/pytest -q -m slow
+
+benchmark: setup  ## Time a PPO step. ARGS=--peers times TRL beside it.
+	$(BIN)/python benchmarks/compare.py $(ARGS)
+
+gpu-check: setup  ## What only a GPU can show. No downloads.
+	$(BIN)/python benchmarks/gpu_check.py
 
 docs: setup  ## Write docs/config.md from the schema.
 	$(BIN)/python docs/write_config.py

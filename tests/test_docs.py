@@ -51,7 +51,7 @@ def test_combined_reward_in_a_folder_of_ones_own_trains(command, model):
 
 
 def test_python_example_exports_a_model(model):
-    example = code_block("docs/training.md", "python").replace("max_steps=20", "max_steps=2")
+    example = code_block("docs/python.md", "python").replace("max_steps=20", "max_steps=2")
     exec(example.replace("PPOConfig(", f"PPOConfig(model={{'name': {model()!r}}}, "), {})
     assert Path("my_model/adapter_model.safetensors").exists()
 

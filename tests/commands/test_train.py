@@ -202,3 +202,11 @@ def test_setting_without_effect_is_pointed_out_and_a_stop_can_be_a_line_break(co
     result = command("train", *ppo_job, "ppo.kl.stop=0.1", r"sampling.stop=\n", "max_steps=1", "output_dir=run")
     assert "ppo.kl.stop acts from a step's second update on" in result.err
     assert checkpoint("run")["config"]["sampling"]["stop"] == ["\n"]
+
+
+def test_deterministic_kernels_can_be_asked_for(command, ppo_job):
+    try:
+        command("train", *ppo_job, "hardware.deterministic=true", "max_steps=1", "output_dir=run")
+        assert torch.are_deterministic_algorithms_enabled()
+    finally:
+        torch.use_deterministic_algorithms(False)

@@ -29,7 +29,11 @@ def warnings_of(model, tmp_path, monkeypatch, caplog):
 
 def test_policy_that_rushes_to_one_letter_runs_away_collapses_repeats_and_never_stops(warnings_of):
     found = warnings_of(
-        lambda completions: [text.count("c") / 20 for text in completions], 40, "abcdefghijklmnop", 20, adapter={"kind": "none"}
+        lambda completions: [text.count("c") / 20 for text in completions],
+        40,
+        "abcdefghijklmnop",
+        20,
+        adapter={"kind": "none"},
     )
     assert all(text in found for text in ("running away", "entropy is collapsing", "repeat", "cut by length")), found
 

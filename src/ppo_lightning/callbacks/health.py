@@ -50,7 +50,7 @@ class Health(Callback):
                 "sampling.max_new_tokens, or run stage=sft first.",
             )
         explained = [x.get("critic/explained_variance", 1) for x in self.latest[-CRITIC_STEPS:]]
-        if len(explained) == CRITIC_STEPS and fmean(explained[CRITIC_STEPS // 2 :]) < 0.01:
+        if len(explained) == CRITIC_STEPS and max(explained[CRITIC_STEPS // 2 :]) < 0.02:
             yield (
                 "the critic explains nothing",
                 "Advantages are then mostly noise. Set ppo.scale_reward=true, change critic.lr, or use "
@@ -62,7 +62,7 @@ class Health(Callback):
             return
         start, now = _means(self.first), _means(self.latest[-self.latest_steps :])
         kl_a_token = now["policy/kl"] / now["completion/length"]
-        if kl_a_token > 1.5 + start["policy/kl"] / start["completion/length"]:
+        if kl_a_token > 2.5 + start["policy/kl"] / start["completion/length"]:
             yield "KL is running away", f"It is {kl_a_token:.1f} nats a token. Lower optim.lr, or raise ppo.kl.coef."
         if now["policy/kl"] < -0.5 and kl_a_token < -0.05:
             yield (

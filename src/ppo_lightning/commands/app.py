@@ -27,7 +27,7 @@ from ppo_lightning.terminal import TerminalHandler, printable, stderr
 TRAINING_ONLY = (
     "adapter",
     "optim",
-    *(f"hardware.{key}" for key in ("activation_checkpointing", "strategy", "devices")),
+    *(f"hardware.{key}" for key in ("activation_checkpointing", "strategy", "devices", "deterministic")),
 )
 BEYOND_ROWS = tuple(
     f"data.{key}"

@@ -106,6 +106,7 @@ def _trainer(config: StageConfig, cluster: Cluster, steps: int, callbacks: list[
         check_val_every_n_epoch=None,
         limit_val_batches=1.0 if validates else 0,
         inference_mode=False,
+        deterministic=config.hardware.deterministic,
         enable_progress_bar=False,
         enable_model_summary=False,
     )

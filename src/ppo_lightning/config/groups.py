@@ -140,6 +140,8 @@ class HardwareSettings:
     """Completions decoded at once, which bounds the KV cache."""
     activation_checkpointing: bool = False
     """Recompute each block in the backward pass, in place of keeping its activations."""
+    deterministic: bool = False
+    """Use only kernels that repeat exactly, which a GPU needs for a resume to be bit for bit."""
     cpu_offload: bool = False
     """With `fsdp`: keep the shards, their gradients and the optimizer in host memory."""
     gather_to_sample: Literal["auto", True, False] = "auto"

@@ -53,6 +53,7 @@ def _check(trainer: Trainer, config: StageConfig) -> None:
         "accelerator": strategy.root_device.type,
         "precision": trainer.precision,
         "devices": trainer.num_devices,
+        "deterministic": config.hardware.deterministic and torch.are_deterministic_algorithms_enabled(),
         "strategy": "ddp"
         if isinstance(strategy, DDPStrategy)
         else "fsdp"

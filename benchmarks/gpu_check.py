@@ -1,0 +1,207 @@
+"""Check on a GPU what the tests can only check on a CPU. It downloads nothing, and needs no Hydra.
+
+With --toy it runs on the CPU at a small size, as the tests do.
+"""
+
+import argparse
+import json
+import logging
+import os
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning import Callback, Trainer
+from lightning.pytorch.plugins import MixedPrecision
+from shapes import prompts, write_model, write_outline
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from ppo_lightning import DataModule, PPOConfig, PPOModule
+from ppo_lightning.callbacks.checkpoints import AtomicIO
+from ppo_lightning.stages.strategy import ShardedStrategy
+
+
+class NotRun(Exception):
+    pass
+
+
+class Metrics(Callback):
+    def __init__(self) -> None:
+        self.steps: list[dict[str, float]] = []
+
+    def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, *_: Any) -> None:
+        self.steps.append(outputs["metrics"])
+
+
+def require(condition: bool, problem: str) -> None:
+    if not condition:
+        raise AssertionError(problem)
+
+
+@dataclass
+class Checks:
+    folder: Path
+    device: str
+
+    def train(
+        self,
+        steps: int,
+        settings: dict[str, Any] | None = None,
+        loaded: dict[str, Any] | None = None,
+        prompt_tokens: int = 12,
+        resume: Path | None = None,
+        **options: Any,
+    ) -> tuple[PPOModule, list[dict[str, float]]]:
+        usual = {
+            "ppo": {"rollout_size": 8, "minibatch_size": 4},
+            "sampling": {"max_new_tokens": 8, "stop_at_eos": False},
+        }
+        config, metrics = (
+            PPOConfig(**{"model": {"name": str(self.folder / "toy")}, **usual, **(settings or {})}),
+            Metrics(),
+        )
+        module = PPOModule(config, lambda completions: [len(text) / 40 for text in completions], **loaded or {})
+        quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+        options = {"accelerator": self.device, "devices": 1, "limit_val_batches": 0, **quiet, **options}
+        trainer = Trainer(max_steps=steps, callbacks=[metrics], **options)
+        trainer.fit(module, datamodule=DataModule(config, prompts(8, prompt_tokens)), ckpt_path=resume)
+        return module, metrics.steps
+
+    def agrees(self, largest_gap: float, steps: int = 3, **options: Any) -> str:
+        """The sampler agrees with the scoring pass, the KL starts at 0, and the weights move."""
+        metrics = self.train(steps, **options)[1]
+        gap = max(step["policy/first_log_ratio"] for step in metrics)
+        require(gap < largest_gap, f"the sampler and the scoring pass differ by {gap}")
+        require(abs(metrics[0]["policy/kl"]) < 1e-3, f"the first KL is {metrics[0]['policy/kl']}")
+        require(metrics[-1].get("optim/grad_norm", 0) > 0 and metrics[-1]["policy/kl"] != 0, "nothing was learned")
+        return f"largest log-ratio {gap:.1e}"
+
+    def fp16(self) -> str:
+        scaled = MixedPrecision("16-mixed", self.device, torch.amp.GradScaler(self.device, init_scale=1024))
+        return self.agrees(0.1, plugins=[scaled])
+
+    def quantized(self, kind: str) -> str:
+        if not find_spec("bitsandbytes"):
+            raise NotRun("bitsandbytes is not installed")
+        return self.agrees(0.5, settings={"model": {"name": str(self.folder / "toy"), "quantization": kind}})
+
+    def resume(self) -> str:
+        try:
+            whole = self.train(4, deterministic=True)[0]
+            self.train(2, deterministic=True)[0].trainer.save_checkpoint(path := self.folder / "half.ckpt")
+            resumed = self.train(4, deterministic=True, resume=path)[0]
+        finally:
+            torch.use_deterministic_algorithms(False)
+        require(all(map(torch.equal, whole.parameters(), resumed.parameters())), "the weights differ")
+        return "bit for bit"
+
+    def sharding(self) -> str:
+        ranks = torch.cuda.device_count() if self.device == "cuda" else 2
+        torchrun = [
+            sys.executable,
+            "-m",
+            "torch.distributed.run",
+            "--standalone",
+            "--local-addr=127.0.0.1",
+            f"--nproc-per-node={ranks}",
+        ]
+        done = subprocess.run(
+            [*torchrun, __file__, "--rank-in", self.folder, *["--toy"] * (self.device == "cpu")],
+            capture_output=True,
+            text=True,
+            timeout=180,
+        )
+        require(done.returncode == 0, done.stderr)
+        for adapter, sharded in json.loads((self.folder / "sharded.json").read_text()).items():
+            alone = self.train(3, {"adapter": {"kind": adapter}})[1][-1]["optim/grad_norm"]
+            require(abs(sharded / alone - 1) < 0.01, f"the gradient norm is {sharded}, and {alone} on one device")
+        if ranks == 1:
+            raise NotRun("with one GPU, FSDP2 ran over NCCL but had nothing to shard")
+        return f"{ranks} ranks equal one"
+
+    def as_rank(self) -> None:
+        ranks, norms = int(os.environ["WORLD_SIZE"]), {}
+        for adapter in ("none", "lora"):
+            settings = {
+                "adapter": {"kind": adapter},
+                "hardware": {"strategy": "fsdp", "gather_to_sample": adapter == "lora"},
+            }
+            module, metrics = self.train(
+                3, settings, strategy=ShardedStrategy(ranks), devices=ranks, plugins=[AtomicIO()], inference_mode=False
+            )
+            module.trainer.save_checkpoint(self.folder / "sharded.ckpt")
+            norms[adapter] = metrics[-1]["optim/grad_norm"]
+        if os.environ["RANK"] == "0":
+            (self.folder / "sharded.json").write_text(json.dumps(norms))
+
+    def real_shape(self) -> str:
+        is_cuda = self.device == "cuda"
+        if is_cuda and torch.cuda.get_device_properties(0).total_memory < 22e9:
+            raise NotRun("7B in bf16 needs a GPU of 24 GB")
+        config = write_outline(self.folder / "large", "7B" if is_cuda else "toy")
+        with torch.device(self.device):
+            model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        loaded = {"model": model.cpu(), "tokenizer": AutoTokenizer.from_pretrained(self.folder / "large")}
+        settings = {
+            "model": {"dtype": "bfloat16"},
+            "ppo": {"rollout_size": 32 if is_cuda else 2},
+            "sampling": {"max_new_tokens": 64, "stop_at_eos": False},
+            "hardware": {"activation_checkpointing": True},
+        }
+        if is_cuda:
+            torch.cuda.reset_peak_memory_stats()
+        last = self.train(3, settings, loaded, prompt_tokens=128, precision="bf16-mixed")[1][-1]
+        peak = f", peak {torch.cuda.max_memory_allocated() / 1e9:.1f} GB" if is_cuda else ""
+        return f"{last['time/step_s']:.1f} s a step, {last['tokens/per_s']:.0f} tokens a second{peak}"
+
+    def all(self) -> dict[str, Callable[[], str]]:
+        return {
+            "fp32": lambda: self.agrees(1e-3),
+            "bf16": lambda: self.agrees(0.3, precision="bf16-mixed"),
+            "fp16": self.fp16,
+            "int8": lambda: self.quantized("int8"),
+            "nf4": lambda: self.quantized("nf4"),
+            "exact resume": self.resume,
+            "FSDP2": self.sharding,
+            "Llama 7B" if self.device == "cuda" else "toy in place of Llama 7B": self.real_shape,
+        }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--toy", action="store_true")
+    parser.add_argument("--rank-in", type=Path, help=argparse.SUPPRESS)
+    options, failed = parser.parse_args(), False
+    if not options.toy and not torch.cuda.is_available():
+        sys.exit(f"torch {torch.__version__} finds no GPU, so nothing was checked.")
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    device = "cpu" if options.toy else "cuda"
+    if options.rank_in:
+        return Checks(options.rank_in, device).as_rank()
+    with tempfile.TemporaryDirectory() as folder:
+        write_model(Path(folder, "toy"), "toy")
+        for name, check in Checks(Path(folder), device).all().items():
+            start = time.monotonic()
+            try:
+                result = f"passed: {check()}"
+            except NotRun as reason:
+                result = f"not run: {reason}"
+            except Exception:
+                result, failed = f"FAILED\n{traceback.format_exc()}", True
+            print(f"{name} ({time.monotonic() - start:.0f} s) {result}", flush=True)
+    sys.exit(failed)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,108 @@
+"""Memory, estimated and measured, on random Llama weights of real shapes.
+
+    python benchmarks/memory.py table                 the estimates in docs/hardware.md
+    python benchmarks/memory.py run 7B FOLDER [...]   one short step of `model=llama7b`, with any further overrides
+
+`run` writes the weights to FOLDER unless they are there (13.5 GB for 7B), and measures resident memory on a CPU.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import torch
+from shapes import SHAPES, prompts, write_model, write_outline
+
+from ppo_lightning import PPOConfig
+from ppo_lightning.pretrained import locate
+from ppo_lightning.stages.memory import estimate_memory
+from ppo_lightning.stages.setting import stage_placement
+
+LORA, FULL = {"kind": "lora"}, {"kind": "none"}
+WAYS = {
+    "LoRA, one device or DDP": (LORA, None, "auto", 1),
+    "LoRA over nf4": (LORA, "nf4", "auto", 1),
+    "LoRA, FSDP on 8": (LORA, None, "fsdp", 8),
+    "Full, one device": (FULL, None, "auto", 1),
+    "Full, FSDP on 8": (FULL, None, "fsdp", 8),
+    "Full, FSDP on 32": (FULL, None, "fsdp", 32),
+}
+SIZES = ("1B", "7B", "13B", "65B")
+
+
+def table() -> None:
+    print(f"| GB on each device | {' | '.join(SIZES)} |\n|{'---|' * (len(SIZES) + 1)}")
+    with tempfile.TemporaryDirectory() as folder:
+        for size in SIZES:
+            write_outline(Path(folder, size), size)
+        for name, (adapter, quantization, strategy, ranks) in WAYS.items():
+            hardware = {"strategy": strategy, "activation_checkpointing": True}
+            hardware |= {"gather_to_sample": False} if strategy == "fsdp" else {}
+            model = {"dtype": "bfloat16", "quantization": quantization}
+            config = PPOConfig(model=model, adapter=adapter, hardware=hardware, reward={"kind": "length"})
+            placement = stage_placement(config, torch.device("meta"), "bf16-mixed")
+            estimates = (estimate_memory(config, locate(f"{folder}/{size}"), placement, 512, ranks) for size in SIZES)
+            print(f"| {name} | {' | '.join(f'{estimate.total / 1e9:.0f}' for estimate in estimates)} |")
+
+
+def run(shape: str, folder: Path, overrides: list[str]) -> None:
+    if not (folder / "model.safetensors.index.json").exists():
+        write_model(folder, shape)
+    with tempfile.TemporaryDirectory() as work:
+        Path(work, "prompts.txt").write_text("\n".join(prompts(2, 4)))
+        job = [
+            "stage=ppo",
+            "model=llama7b",
+            f"model.name={folder}",
+            f"data.train={work}/prompts.txt",
+            "data.val_size=0",
+        ]
+        job += [
+            "reward=length",
+            "reward.unit=characters",
+            "ppo.rollout_size=2",
+            "sampling.max_new_tokens=4",
+            "max_steps=1",
+        ]
+        command = [
+            sys.executable,
+            Path(__file__).parent.parent / "train.py",
+            *job,
+            f"output_dir={work}/run",
+            *overrides,
+        ]
+        process, start = psutil.Popen(command, stdout=subprocess.DEVNULL), time.monotonic()
+        peaks: dict[str, float] = {"loading": 0, "training": 0, "saving and export": 0}
+        while process.poll() is None:
+            metrics = Path(work, "run/metrics.jsonl")
+            phase = "loading" if not metrics.exists() else "saving and export" if metrics.stat().st_size else "training"
+            with suppress(psutil.Error):
+                largest = max(member.memory_info().rss for member in (process, *process.children(recursive=True)))
+                peaks[phase] = max(peaks[phase], round(largest / 1e9, 2))
+            time.sleep(0.05)
+        if process.returncode:
+            sys.exit(process.returncode)
+        checkpoint = round(Path(work, "run/checkpoints/last.ckpt").stat().st_size / 1e6)
+        print(json.dumps({"peak_gb": peaks, "checkpoint_mb": checkpoint, "seconds": round(time.monotonic() - start)}))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("table")
+    runner = commands.add_parser("run")
+    runner.add_argument("shape", choices=SHAPES)
+    runner.add_argument("folder", type=Path)
+    runner.add_argument("overrides", nargs="*")
+    options = parser.parse_args()
+    table() if options.command == "table" else run(options.shape, options.folder, options.overrides)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,84 @@
+"""Time 50 steps of SFT or reward training on distilgpt2, here and in the newest TRL, on the same rows.
+
+The file has Alpaca rows for `sft`, and `chosen` and `rejected` texts for `reward`. Rows over the length limit are left
+out first, since the two would cut them differently.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+MODEL, STEPS, BATCH, LONGEST = "distilbert/distilgpt2", 50, 4, 128
+
+
+def rows_of(stage: str, path: Path) -> list[dict[str, str]]:
+    from transformers import AutoTokenizer
+
+    text, tokenizer = path.read_text(), AutoTokenizer.from_pretrained(MODEL)
+    if stage == "sft":
+        rows = [{"prompt": f"{x['instruction']}\n{x['input']}\n", "completion": x["output"]} for x in json.loads(text)]
+        return [row for row in rows if len(tokenizer.encode("".join(row.values()))) < LONGEST - 1][: 25 * BATCH]
+    rows = [{side: row[side] for side in ("chosen", "rejected")} for row in map(json.loads, text.splitlines())]
+    rows = [row for row in rows if row["chosen"] != row["rejected"]]
+    return [row for row in rows if max(len(tokenizer.encode(x)) for x in row.values()) < LONGEST - 1][: 25 * BATCH]
+
+
+def ours(stage: str, path: Path) -> float:
+    import ppo_lightning  # isort: skip - before torch is first used, as in the commands
+    from lightning import Trainer
+    from lightning.pytorch.callbacks import Timer
+
+    schema, module = (
+        (ppo_lightning.SFTConfig, ppo_lightning.SFTModule)
+        if stage == "sft"
+        else (ppo_lightning.RewardConfig, ppo_lightning.RewardModule)
+    )
+    config, timer = schema(batch_size=BATCH, data={"val_size": 0, "chat_template": False}), Timer()
+    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+    trainer = Trainer(max_steps=STEPS, devices=1, limit_val_batches=0, callbacks=[timer], **quiet)
+    trainer.fit(module(config), datamodule=ppo_lightning.DataModule(config, rows_of(stage, path)))
+    return timer.time_elapsed("train")
+
+
+def theirs(stage: str, path: Path) -> float:
+    import torch
+    import trl
+    from datasets import Dataset
+
+    plain: dict[str, Any] = {"bf16": False, "gradient_checkpointing": False, "use_cpu": not torch.cuda.is_available()}
+    plain |= {"max_steps": STEPS, "per_device_train_batch_size": BATCH, "save_strategy": "no", "report_to": "none"}
+    schema, kind = (trl.SFTConfig, trl.SFTTrainer) if stage == "sft" else (trl.RewardConfig, trl.RewardTrainer)
+    with tempfile.TemporaryDirectory() as folder:
+        trainer = kind(MODEL, schema(folder, **plain), train_dataset=Dataset.from_list(rows_of(stage, path)))
+        for layer in trainer.model.modules():
+            if isinstance(layer, torch.nn.Dropout):
+                layer.p = 0.0  # As here.
+        start = time.perf_counter()
+        trainer.train()
+    print("TRL", trl.__version__)
+    return time.perf_counter() - start
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("stage", choices=("sft", "reward"))
+    parser.add_argument("file", type=Path)
+    parser.add_argument("--as-peer", action="store_true", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.as_peer:
+        print(f"{theirs(options.stage, options.file):.1f} s")
+        return
+    from compare import peer_python
+
+    peer = peer_python("newest")
+    print(f"ppo_lightning\n{ours(options.stage, options.file):.1f} s", flush=True)
+    subprocess.run([peer, *sys.argv, "--as-peer"], check=True)
+
+
+if __name__ == "__main__":
+    main()

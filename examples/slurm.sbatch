@@ -1,0 +1,21 @@
+#!/usr/bin/env bash
+# With the environment active, and a folder that all nodes see:
+#
+#     sbatch examples/slurm.sbatch model=llama13b data.train=/shared/prompts.csv output_dir=/shared/run
+#
+# One task is one GPU. Ten minutes before the time limit the run saves, and the job goes back into the queue.
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=4
+#SBATCH --gpus-per-node=4
+#SBATCH --cpus-per-task=8
+#SBATCH --time=04:00:00
+#SBATCH --signal=USR1@600
+#SBATCH --requeue
+#SBATCH --open-mode=append
+
+srun ppo-train hardware=fsdp resume=auto "$@"
+status=$?
+if [ "$status" -eq $((128 + $(kill -l USR1))) ]; then
+    scontrol requeue "$SLURM_JOB_ID"
+fi
+exit "$status"

@@ -1,0 +1,31 @@
+"""The benchmarks' code at toy size. Nothing here asserts a speed."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from tests.helpers import ROOT
+
+
+def run(script, *arguments):
+    command, env = [sys.executable, ROOT / "benchmarks" / script, *arguments], os.environ | {"OMP_NUM_THREADS": "1"}
+    return subprocess.run(command, capture_output=True, text=True, env=env)
+
+
+def test_gpu_check_passes_at_toy_size_on_a_cpu():
+    done = run("gpu_check.py", "--toy")
+    assert done.returncode == 0 and done.stdout.count(" passed: ") == 8, done.stdout + done.stderr
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU is present")
+def test_gpu_check_fails_without_a_gpu():
+    done = run("gpu_check.py")
+    assert done.returncode == 1 and "finds no GPU" in done.stderr
+
+
+@pytest.mark.slow
+def test_table_of_memory_is_current():
+    assert (table := run("memory.py", "table").stdout) and table in (ROOT / "docs/hardware.md").read_text()
