@@ -61,7 +61,7 @@ def main() -> None:
         for name, command in trainers.items():
             result = figures(*command, workload, f"--prompts={options.prompts}")
             print(workload, name, json.dumps(result), file=sys.stderr)
-            table.add_row(workload, name, *(f"{result[key]:,.1f}" if key in result else "" for key in COLUMNS.values()))
+            table.add_row(workload, name, *(f"{result[key]:,.2f}" if key in result else "" for key in COLUMNS.values()))
     Console(width=120).print(table)
 
 

@@ -25,9 +25,17 @@ from lightning.pytorch.plugins import MixedPrecision
 from shapes import prompts, write_model, write_outline
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from ppo_lightning import DataModule, PPOConfig, PPOModule
+from ppo_lightning import DataModule, PPOConfig, PPOModule, RewardConfig, RewardModule, SFTConfig, SFTModule
 from ppo_lightning.callbacks.checkpoints import AtomicIO
 from ppo_lightning.stages.strategy import ShardedStrategy
+
+QUIET = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+WAYS = {
+    "FSDP, full": ("fsdp", "none", "32-true", {"gather_to_sample": False}),
+    "FSDP, offloaded": ("fsdp", "lora", "32-true", {"cpu_offload": True}),
+    "FSDP, bf16": ("fsdp", "lora", "bf16-mixed", {}),
+    "DDP": ("ddp", "lora", "32-true", {}),
+}
 
 
 class NotRun(Exception):
@@ -70,8 +78,7 @@ class Checks:
             Metrics(),
         )
         module = PPOModule(config, lambda completions: [len(text) / 40 for text in completions], **loaded or {})
-        quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
-        options = {"accelerator": self.device, "devices": 1, "limit_val_batches": 0, **quiet, **options}
+        options = {"accelerator": self.device, "devices": 1, "limit_val_batches": 0, **QUIET, **options}
         trainer = Trainer(max_steps=steps, callbacks=[metrics], **options)
         trainer.fit(module, datamodule=DataModule(config, prompts(8, prompt_tokens)), ckpt_path=resume)
         return module, metrics.steps
@@ -121,27 +128,41 @@ class Checks:
             timeout=180,
         )
         require(done.returncode == 0, done.stderr)
-        for adapter, sharded in json.loads((self.folder / "sharded.json").read_text()).items():
-            alone = self.train(3, {"adapter": {"kind": adapter}})[1][-1]["optim/grad_norm"]
-            require(abs(sharded / alone - 1) < 0.01, f"the gradient norm is {sharded}, and {alone} on one device")
+        for way, norm in json.loads((self.folder / "norms.json").read_text()).items():
+            _, adapter, precision, _ = WAYS[way]
+            alone = self.train(3, {"adapter": {"kind": adapter}}, precision=precision)[1][-1]["optim/grad_norm"]
+            # In bf16, rounding may change a draw.
+            is_close = abs(norm / alone - 1) < 0.01 if precision == "32-true" else 0.1 < norm / alone < 10
+            require(is_close, f"{way}: the gradient norm is {norm}, and {alone} on one device")
         if ranks == 1:
             raise NotRun("with one GPU, FSDP2 ran over NCCL but had nothing to shard")
         return f"{ranks} ranks equal one"
 
     def as_rank(self) -> None:
+        """Take three steps in each way, with a save and a resume after the second."""
         ranks, norms = int(os.environ["WORLD_SIZE"]), {}
-        for adapter in ("none", "lora"):
-            settings = {
-                "adapter": {"kind": adapter},
-                "hardware": {"strategy": "fsdp", "gather_to_sample": adapter == "lora"},
-            }
-            module, metrics = self.train(
-                3, settings, strategy=ShardedStrategy(ranks), devices=ranks, plugins=[AtomicIO()], inference_mode=False
-            )
-            module.trainer.save_checkpoint(self.folder / "sharded.ckpt")
-            norms[adapter] = metrics[-1]["optim/grad_norm"]
+        backend = "cuda:nccl,cpu:gloo" if self.device == "cuda" else None
+        for way, (strategy, adapter, precision, more) in WAYS.items():
+            settings, resume = {"adapter": {"kind": adapter}, "hardware": {"strategy": strategy, **more}}, None
+            for steps in (2, 3):
+                engine = ShardedStrategy(ranks, backend) if strategy == "fsdp" else "ddp"
+                options = {"strategy": engine, "devices": ranks, "precision": precision, "plugins": [AtomicIO()]}
+                module, metrics = self.train(steps, settings, resume=resume, inference_mode=False, **options)
+                module.trainer.save_checkpoint(resume := self.folder / f"{steps}.ckpt")
+            norms[way] = metrics[-1]["optim/grad_norm"]
         if os.environ["RANK"] == "0":
-            (self.folder / "sharded.json").write_text(json.dumps(norms))
+            (self.folder / "norms.json").write_text(json.dumps(norms))
+
+    def supervised(self) -> str:
+        rows = [{"prompt": prompt, "completion": " w5 w6", "score": 1} for prompt in prompts(4, 8)]
+        for schema, stage in ((SFTConfig, SFTModule), (RewardConfig, RewardModule)):
+            config, metrics = schema(model={"name": str(self.folder / "toy")}, optim={"lr": 1e-3}), Metrics()
+            trainer = Trainer(
+                accelerator=self.device, devices=1, precision="bf16-mixed", max_steps=3, callbacks=[metrics], **QUIET
+            )
+            trainer.fit(stage(config), datamodule=DataModule(config, rows))
+            require(metrics.steps[-1]["train/loss"] < metrics.steps[0]["train/loss"], f"{config.stage} did not learn")
+        return "both losses fall"
 
     def real_shape(self) -> str:
         is_cuda = self.device == "cuda"
@@ -171,7 +192,8 @@ class Checks:
             "int8": lambda: self.quantized("int8"),
             "nf4": lambda: self.quantized("nf4"),
             "exact resume": self.resume,
-            "FSDP2": self.sharding,
+            "SFT and reward": self.supervised,
+            "FSDP2 and DDP": self.sharding,
             "Llama 7B" if self.device == "cuda" else "toy in place of Llama 7B": self.real_shape,
         }
 

@@ -3,6 +3,7 @@
 import json
 import random
 import resource
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -54,4 +55,4 @@ def peak_mib() -> int:
 
     if torch.cuda.is_available():
         return torch.cuda.max_memory_allocated() >> 20
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> (20 if sys.platform == "darwin" else 10)

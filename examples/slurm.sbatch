@@ -13,7 +13,8 @@
 #SBATCH --requeue
 #SBATCH --open-mode=append
 
-srun ppo-train hardware=fsdp resume=auto "$@"
+# Once one rank has ended, the others get two minutes to follow.
+srun --wait=120 ppo-train hardware=fsdp resume=auto "$@"
 status=$?
 if [ "$status" -eq $((128 + $(kill -l USR1))) ]; then
     scontrol requeue "$SLURM_JOB_ID"

@@ -17,7 +17,7 @@ def run(script, *arguments):
 
 def test_gpu_check_passes_at_toy_size_on_a_cpu():
     done = run("gpu_check.py", "--toy")
-    assert done.returncode == 0 and done.stdout.count(" passed: ") == 8, done.stdout + done.stderr
+    assert done.returncode == 0 and done.stdout.count(" passed: ") == 9, done.stdout + done.stderr
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU is present")

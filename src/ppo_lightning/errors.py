@@ -7,6 +7,10 @@ class UserError(Exception):
     """A mistake that the user can mend. The message says where, what, and what to do; commands show no traceback."""
 
 
+class Diverged(UserError):
+    """The weights are beyond repair, and so must not replace a checkpoint."""
+
+
 def first_line(error: BaseException) -> str:
     """Return the gist of a library's exception, for quoting in a `UserError`."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)

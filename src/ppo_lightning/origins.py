@@ -14,7 +14,7 @@ SAMPLED_BYTES = 8191
 
 def record_origins(export: Path, names: Iterable[str | None]) -> None:
     """Write a digest of each of `names` that is a folder here."""
-    if digests := {name: _digest(Path(name)) for name in names if name and Path(name).is_dir()}:
+    if digests := {name: folder_digest(Path(name)) for name in names if name and Path(name).is_dir()}:
         (export / ORIGINS_FILE).write_text(json.dumps(digests, indent=2) + "\n", encoding="utf-8")
 
 
@@ -24,15 +24,15 @@ def as_it_was(name: str, export: str) -> str:
     if not (record.is_file() and folder.is_dir() and (digest := json.loads(record.read_bytes()).get(name))):
         return name
     for candidate in (folder, *folder.parent.glob(f"{folder.name}_step_*")):
-        if _digest(candidate) == digest:
+        if folder_digest(candidate) == digest:
             return str(candidate)
     raise UserError(f"{name} has other weights than {export} was trained over. Put the earlier ones back.")
 
 
-def _digest(folder: Path) -> str:
+def folder_digest(folder: Path) -> str:
     """Hash evenly spaced bytes of the weight files, which is quick at any size."""
     digest = blake2b(digest_size=16)
-    for path in sorted(folder.glob("*.safetensors")):
+    for path in sorted(folder.glob("*.safetensors")) or sorted(folder.glob("*model*.bin")):
         with path.open("rb") as file, mmap(file.fileno(), 0, access=ACCESS_READ) as content:
             digest.update(content[:: len(content) // SAMPLED_BYTES | 1])
     return digest.hexdigest()

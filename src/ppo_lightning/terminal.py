@@ -1,14 +1,23 @@
 """Writing to the terminal so that users' text and model output stay text."""
 
 import logging
+import os
 import re
 
 from rich.console import Console
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
-stdout = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-stderr = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Go on in silence. Ctrl-C also ends a `tee`, and the run must still save."""
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+        self.quiet = True
+
+
+stdout = _Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+stderr = _Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
 
 
 def printable(text: object) -> str:

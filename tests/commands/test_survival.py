@@ -154,6 +154,41 @@ def test_text_stays_text_and_no_secret_reaches_the_run(command, ppo_job, monkeyp
     assert not any(b"hf_not_a_real" in path.read_bytes() for path in Path("run").rglob("*") if path.is_file())
 
 
+def test_ctrl_c_saves_although_it_has_ended_the_reader_of_the_output(job):
+    Path("signals").write_text("SIGINT")
+    process = run_script(*job, f"reward.function={REWARDS}:Signalled", "output_dir=run", wait=False)
+    process.stdout.close()
+    assert process.wait(120) == 130 and checkpoint("run")["global_step"] == 3
+
+
+def test_validation_that_fails_is_not_skipped_by_the_resume(command, job):
+    job = [*job, f"reward.function={REWARDS}:Raises", "max_steps=2", "checkpoint.every=1"]
+    command("train", *job, "output_dir=run", fails=True)
+    assert checkpoint("run")["global_step"] == 1
+    assert_nothing_was_lost(command, job)
+    assert checkpoint("run")["callbacks"]["Validation"] == checkpoint("whole")["callbacks"]["Validation"]
+
+
+def test_diverged_weights_replace_no_checkpoint(command, job):
+    command("train", *job, "max_steps=1", "output_dir=run")
+    more = ["optim.lr=1e20", "allow_changes=true", "output_dir=run"]
+    assert "outputs are not finite" in command("train", *job, *more, fails=True).err
+    assert checkpoint("run")["global_step"] == 1
+
+
+def test_run_that_goes_on_in_a_new_folder_has_its_checkpoints_there_at_once(command, job):
+    command("train", *job, "max_steps=1", "output_dir=first")
+    command("train", *job, "resume=first", "optim.lr=1e20", "allow_changes=true", "output_dir=run", fails=True)
+    assert "Resuming after step 1" in assert_nothing_was_lost(command, job).err
+
+
+def test_users_own_file_of_samples_is_not_taken_for_a_run(command, job):
+    Path("mine").mkdir()
+    Path("mine/samples.jsonl").write_text('{"prompt": "a"}')
+    command("train", *job, "data.train=mine/samples.jsonl", "output_dir=mine", fails=True)
+    assert Path("mine/samples.jsonl").read_text() == '{"prompt": "a"}'
+
+
 def train_quietly(folder, arguments):
     os.chdir(folder)
     torch.set_num_threads(1)

@@ -5,8 +5,10 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 from peft import AutoPeftModelForCausalLM
 
+from ppo_lightning.models.loading import Placement
 from ppo_lightning.rollout.sampler import Sampler
 from tests.helpers import REWARDS, read_jsonl, snapshot, write_jsonl
 
@@ -141,3 +143,17 @@ def test_evaluate_never_calls_a_trained_prompt_held_out(command, ppo_job, prompt
     assert "already exists" in command("evaluate", "run=run", "output_dir=.", fails=True).err
     Path("config.yaml").write_text("- a list")
     assert "not a run folder" in command("evaluate", "run=.", fails=True).err
+
+
+def test_run_exports_wherever_its_frozen_weights_were_rounded_and_without_the_memory_to_train(
+    command, ppo_job, monkeypatch
+):
+    with monkeypatch.context() as on_a_gpu:
+        half = Placement(torch.device("cpu"), torch.float16, 512)
+        on_a_gpu.setattr("ppo_lightning.stages.setting.stage_placement", lambda *_: half)
+        command("train", *ppo_job, "critic=separate", "max_steps=1", "output_dir=half")
+    command("train", *ppo_job, "adapter=none", "max_steps=1", "output_dir=full")
+    monkeypatch.setattr(Placement, "memory", Path("full/model/model.safetensors").stat().st_size * 1.1)
+    for run in ("half", "full"):
+        command("export", f"run={run}")
+        assert Path(run, "export/model.safetensors").exists()

@@ -68,6 +68,8 @@ def test_sweep_ranks_its_trials_and_one_that_fails_costs_no_other(command, ppo_j
     ]
     assert order == [*sorted(values, key=values.get, reverse=True), "2", "3"]
     assert "Error in trial 2: ppo.kl.coef=-1 is not possible" in result.err
+    mistyped = command("train", "-m", *ppo_job, "sweep.metric=val/rewrd", "output_dir=other", fails=True).err
+    assert "Choose one of: val/reward" in mistyped and "step 1" not in mistyped
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from ppo_lightning.data.layouts import Record
 from ppo_lightning.data.rows import Row
 from ppo_lightning.errors import UserError
 from ppo_lightning.rewards.terms import RewardTerms, Term
-from tests.helpers import fit, ppo_module, write_jsonl
+from tests.helpers import REWARDS, fit, ppo_module, read_jsonl, write_jsonl
 
 
 def score(function, texts=("1", "x", "3"), **on_error):
@@ -74,3 +74,10 @@ def test_function_for_trl_works_unchanged(model, tmp_path, chat):
     settings = {"ppo": {"advantage": "grpo"}, "sampling": {"stop_at_eos": False}}
     assert fit(ppo_module(model(chat=chat), data, for_trl, **settings), 2).column("reward/mean") == [3, 3]
     assert seen == [(0, 2, True), (1, 2, True)]
+
+
+def test_stated_score_does_not_hide_a_reward_that_is_broken(command, ppo_job):
+    job = [*ppo_job, f"reward.function={REWARDS}:raises", "reward_errors.score=0", "output_dir=run"]
+    message = command("train", *job, fails=True).err
+    assert "Such rows get reward_errors.score" in message and "failed on every row of 5 batches" in message
+    assert read_jsonl("run/metrics.jsonl")[0]["reward/failed"] == 4

@@ -31,7 +31,7 @@ def test_policy_that_rushes_to_one_letter_runs_away_collapses_repeats_and_never_
     found = warnings_of(
         lambda completions: [text.count("c") / 20 for text in completions],
         40,
-        "abcdefghijklmnop",
+        "abcdefghijklmnopqrstuvwxyz",
         20,
         adapter={"kind": "none"},
     )

@@ -18,7 +18,7 @@ from ppo_lightning.callbacks.run_folder import RunFolder
 from ppo_lightning.callbacks.validation import Validation
 from ppo_lightning.config.run import CheckpointSettings
 from ppo_lightning.config.stages import FORMAT_VERSION
-from ppo_lightning.errors import UserError, first_line
+from ppo_lightning.errors import Diverged, UserError, first_line
 from ppo_lightning.files import flush, remove, replacing
 
 log = logging.getLogger(__name__)
@@ -103,7 +103,9 @@ class Checkpoints(Checkpoint):
         self._save_last(trainer)
 
     def on_exception(self, trainer: Trainer, module: Any, exception: BaseException) -> None:
-        if self._saved_step is None or module.is_mid_update:
+        # A resume would not repeat a validation that is cut short, so its step must be taken again.
+        lacks_validation = trainer.enable_validation and self.validation.latest_step < trainer.global_step
+        if self._saved_step is None or module.is_mid_update or lacks_validation or isinstance(exception, Diverged):
             return
         if trainer.world_size == 1 or exception is module.ranks.shared_error:  # Saving takes every rank.
             with suppress(UserError, OSError):  # The first error is the one to report.

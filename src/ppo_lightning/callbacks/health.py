@@ -27,6 +27,8 @@ class Health(Callback):
         self.warned: set[str] = set()
 
     def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, *_: Any) -> None:
+        if not outputs["metrics"].keys() >= {"policy/kl", "reward/mean", "reward/std"}:
+            return  # What is not finite is not reported.
         self.first = [*self.first, outputs["metrics"]][: self.first_steps]
         self.latest = [*self.latest, outputs["metrics"]][-max(self.latest_steps, CRITIC_STEPS) :]
         faults = [*self._in_the_setup(trainer.global_step, module.policy.is_float32), *self._in_the_policy()]
@@ -36,7 +38,7 @@ class Health(Callback):
                 log.warning("Warning at step %d: %s. %s", trainer.global_step, name, advice)
 
     def _in_the_setup(self, step: int, is_float32: bool) -> Iterator[tuple[str, str]]:
-        if (gap := self.latest[-1]["policy/first_log_ratio"]) > (0.05 if is_float32 else 3):
+        if (gap := self.latest[-1].get("policy/first_log_ratio", 0)) > (0.05 if is_float32 else 3):
             yield (
                 "the sampler and the trainer disagree",
                 f"A token's log-probability differs by {gap:.2g}, so PPO learns from samples of another policy. "

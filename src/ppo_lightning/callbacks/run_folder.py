@@ -78,7 +78,7 @@ class RunFolder:
         """Return the checkpoints that `resume` stands for. Refuse if going on here would overwrite anything else."""
         own = self.all_checkpoints()
         # A run that was killed before its first save has only its settings and logs.
-        has_only_logs = self.samples.exists() and not self.model.exists() and not any(self.checkpoints.glob("*.*pt"))
+        has_only_logs = bool(self._own_config()) and not self.model.exists() and not any(self.checkpoints.glob("*.*pt"))
         if resume == "auto":
             checkpoints, may_write = own, bool(own) or has_only_logs
         else:
@@ -105,22 +105,28 @@ class RunFolder:
 
     def begin(self, config: dict[str, Any], step: int, earlier: "RunFolder | None") -> None:
         """Record the config, and make the logs those of the `earlier` folder up to `step`."""
-        for log in (self.samples, self.metrics):  # The first is what marks a folder without checkpoints as ours.
+        with replacing(self.config) as draft:
+            draft.write_text(yaml.safe_dump(config, sort_keys=False, allow_unicode=True), encoding="utf-8")
+        for log in (self.samples, self.metrics):
             source = earlier.path / log.name if earlier else None
             lines = source.read_bytes().splitlines(keepends=True) if source and source.exists() else []
             kept = list(takewhile(lambda line: _step_of(line) <= step, lines))
             with replacing(log) as draft:
                 draft.write_bytes(b"".join(kept))
-        with replacing(self.config) as draft:
-            draft.write_text(yaml.safe_dump(config, sort_keys=False, allow_unicode=True), encoding="utf-8")
         if earlier and earlier.tensorboard.is_dir() and not self.tensorboard.exists():
             shutil.copytree(earlier.tensorboard, self.tensorboard)
 
     def read_config(self) -> dict[str, Any]:
-        with suppress(OSError, yaml.YAMLError):
-            if isinstance(config := yaml.safe_load(self.config.read_bytes()), dict) and {"stage", "optim"} < {*config}:
-                return config
+        if config := self._own_config():
+            return config
         raise UserError(f"{self.path} is not a run folder: it has no config.yaml of a run. Give a run's output_dir.")
+
+    def _own_config(self) -> dict[str, Any] | None:
+        with suppress(OSError, yaml.YAMLError):
+            config = yaml.safe_load(self.config.read_bytes())
+            if isinstance(config, dict) and {"stage", "optim", "allow_changes", "output_dir"} <= config.keys():
+                return config
+        return None
 
     def _read_summary(self) -> dict[str, Any] | None:
         return json.loads(self.summary.read_bytes()) if self.summary.exists() else None

@@ -12,8 +12,13 @@ from ppo_lightning.terminal import stderr
 
 log = logging.getLogger(__name__)
 
-STOPS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
-"""Ctrl-C, a pre-emption, and the warning that SLURM is usually asked to send."""
+STOPS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP") if hasattr(signal, name)]
+"""Ctrl-C, a pre-emption, the warning that SLURM is usually asked to send, and a closed terminal."""
+
+
+def heeded_stops() -> list[int]:
+    """Return them without a hang-up that `nohup` has said to ignore."""
+    return [number for number in STOPS if number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN]
 
 
 class Signals(Callback):
@@ -26,7 +31,7 @@ class Signals(Callback):
         self._earlier = {number: signal.getsignal(number) for number in STOPS}
 
     def on_sanity_check_start(self, *_: Any) -> None:
-        self._set(dict.fromkeys(STOPS, self._note))
+        self._set(dict.fromkeys(heeded_stops(), self._note))
 
     def on_train_start(self, *_: Any) -> None:
         self.on_sanity_check_start()
@@ -44,8 +49,10 @@ class Signals(Callback):
             stderr.show_cursor()
             os._exit(128 + number)
         if not self._own:
+            self._own = number
+            if number == getattr(signal, "SIGHUP", None):
+                stderr.quiet = True  # Writing to the closed terminal would fail.
             log.warning("%s: saving after this step. Ctrl-C twice exits at once.", signal.Signals(number).name)
-        self._own = self._own or number
 
     def _set(self, handlers: dict[Any, Any]) -> None:
         if threading.current_thread() is threading.main_thread():

@@ -5,6 +5,8 @@ from typing import Any
 
 from lightning import Callback, Trainer
 
+from ppo_lightning.errors import UserError
+
 
 @dataclass(eq=False)
 class Validation(Callback):
@@ -15,6 +17,8 @@ class Validation(Callback):
 
     every: int
     patience: int | None
+    needed: str | None = None
+    """A metric that a sweep will ask for."""
     before: dict[str, float] = field(default_factory=dict)
     latest: dict[str, float] = field(default_factory=dict)
     latest_step: int = 0
@@ -39,6 +43,9 @@ class Validation(Callback):
         name, sign = module.goal
         if trainer.sanity_checking:
             self.before = self.latest
+            # An untrained head has no correlations yet.
+            if self.needed and self.needed not in self.latest and not self.needed.endswith(("pearson", "spearman")):
+                raise UserError(f"sweep.metric={self.needed} is not measured. Choose one of: {', '.join(self.latest)}.")
         elif name in self.latest and (not self.best or sign * self.latest[name] > sign * self.best[name]):
             self.best, self.best_step, self.since_best = self.latest, self.latest_step, 0
         else:

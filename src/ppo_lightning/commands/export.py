@@ -24,5 +24,5 @@ def _export(values: Values, given: list[str]) -> None:
 
     checkpoint = read_checkpoint(path)
     merged = checkpoint["config"]["adapter"]["kind"] != "prompt" if config.merged is None else config.merged
-    export_checkpoint(rebuild(checkpoint, config.base), checkpoint, folder, merged)
+    export_checkpoint(rebuild(checkpoint, config.base, for_export=True), checkpoint, folder, merged)
     stdout.print(printable(f"The model of step {checkpoint['global_step']} is in {folder}"))

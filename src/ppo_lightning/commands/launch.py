@@ -19,7 +19,7 @@ from lightning.pytorch.plugins.environments import (
 from torch import distributed
 from torch.multiprocessing import ProcessExitedException, ProcessRaisedException, start_processes
 
-from ppo_lightning.callbacks.signals import STOPS
+from ppo_lightning.callbacks.signals import heeded_stops
 from ppo_lightning.commands.app import quieten_libraries
 from ppo_lightning.commands.mistakes import explain, is_expected, is_lost_rank
 from ppo_lightning.errors import Unfinished, UserError
@@ -68,7 +68,7 @@ def on_new_ranks(count: int, work: Callable[..., Any], *arguments: Any) -> Any:
     ranks = start_processes(_rank, (count, find_free_network_port(), outcomes, work, arguments), count, join=False)
     assert ranks is not None
     relay = _Relay(ranks.pids())
-    earlier = {number: signal.signal(number, relay) for number in STOPS}
+    earlier = {number: signal.signal(number, relay) for number in heeded_stops()}
     try:
         while not ranks.join(grace_period=GRACE_SECONDS):
             pass

@@ -3,6 +3,7 @@
 import gc
 import json
 import math
+import os
 import re
 import sys
 import traceback
@@ -31,18 +32,19 @@ def run_trial(train: Callable[[], dict[str, Any] | None], settings: SweepSetting
     best = settings.best or ("lowest" if re.search("loss|perplexity|mae|kl", metric) else "highest")
     result: dict[str, Any] = {"folder": hydra.runtime.output_dir, "overrides": [*hydra.overrides.task]}
     result |= {"metric": metric, "best": best}
+    report = Path(hydra.sweep.dir, RESULTS, f"{hydra.job.num}.json")
+    if os.environ.get("SLURM_PROCID", "0") == "0":
+        write_json(report, result | {"error": "it did not finish"})  # This stands if the trial is killed.
     try:
         if (summary := train()) is None:
             return math.nan  # Another rank has it.
-        if summary["after"] and metric not in summary["after"]:
-            raise UserError(f"sweep.metric={metric} was not measured. Choose one of: {', '.join(summary['after'])}.")
         result |= {"value": summary["after"].get(metric), "kl": summary["after"].get("val/kl")}
     except Exception as error:
         message = explain(error, "train") if is_expected(error) else traceback.format_exc()
         stderr.print(printable(f"Error in trial {hydra.job.num}: {message}"))
         result["error"] = first_line(UserError(message) if is_expected(error) else error)
     _free_memory()
-    write_json(Path(hydra.sweep.dir, RESULTS, f"{hydra.job.num}.json"), result)
+    write_json(report, result)
     return math.nan if result.get("value") is None else result["value"]
 
 

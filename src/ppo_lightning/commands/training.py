@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning import Trainer
+from lightning.pytorch.callbacks import LambdaCallback
 
 from ppo_lightning.callbacks.checkpoints import AtomicIO, Checkpoints, newest_whole, read_checkpoint
 from ppo_lightning.callbacks.health import Health
@@ -26,7 +27,7 @@ from ppo_lightning.data.order import Order
 from ppo_lightning.errors import Unfinished, UserError
 from ppo_lightning.files import replacing, write_json
 from ppo_lightning.stages.base import Stage
-from ppo_lightning.stages.registry import STAGES, export_checkpoint, rebuild
+from ppo_lightning.stages.registry import STAGES, export_checkpoint
 from ppo_lightning.terminal import printable, stdout
 
 log = logging.getLogger(__name__)
@@ -61,10 +62,14 @@ def _train(
     steps = count_steps(run, config.stage, data.order)
     first_step = _resume_step(resumed, config, steps) if resumed else 0
     check_before_loading(config, run, data, cluster, folder if first_step < steps else None)
-    validation = Validation(run.validation.every, run.validation.patience)
+    validation = Validation(run.validation.every, run.validation.patience, run.sweep.metric)
     settings = {"stage": config.stage} | asdict(run) | {"output_dir": str(folder.path)} | asdict(config)
     run_log = RunLog(folder, settings, first_step, RunFolder.around(resumed) if resumed else None)
     watchers = [run_log, ProgressBar(), *([Health(config.ppo.rollout_size)] if isinstance(config, PPOConfig) else [])]
+    if resumed:
+        watchers.append(
+            LambdaCallback(on_fit_start=lambda *_: _bring_checkpoints(resumed, folder, validation.best_step))
+        )
     saver = Checkpoints(folder, run.checkpoint, validation, resumed)
     callbacks = [signals, validation, *(watchers if cluster.rank == 0 else []), saver]
     trainer = _trainer(config, cluster, steps, callbacks, validates=bool(data.split.val))
@@ -83,8 +88,6 @@ def _train(
     signals.restore()
     if cluster.rank != 0:
         return None
-    if resumed:
-        _bring_checkpoints(resumed, folder, validation.best_step)
     ran = {"steps": trainer.global_step, "seconds": round(run_log.seconds, 1), "world_size": cluster.ranks}
     return _finish(module, folder, validation, ran)
 
@@ -114,18 +117,19 @@ def _trainer(config: StageConfig, cluster: Cluster, steps: int, callbacks: list[
 
 def _finish(module: Stage[Any], folder: RunFolder, validation: Validation, ran: dict[str, Any]) -> dict[str, Any]:
     # PPO's reward means little without its KL, so its best step is not chosen by reward alone.
-    exports_best = module.config.stage != "ppo" and validation.best_step and folder.best.exists()
-    checkpoint = read_checkpoint(folder.best if exports_best else folder.last)
+    has_best = module.config.stage != "ppo" and validation.best_step and folder.best.exists()
+    path = newest_whole([folder.best, folder.last]) if has_best else folder.last
+    checkpoint = read_checkpoint(path)
     if kept := folder.set_model_aside(checkpoint["global_step"]):
         log.info("The earlier model is kept as %s. Adapters that were trained over it need that folder.", kept)
-    export_checkpoint(rebuild(checkpoint) if module.placement.shards else module, checkpoint, folder.model, merged=None)
+    export_checkpoint(module, checkpoint, folder.model, merged=None)
     summary = {
         "format_version": FORMAT_VERSION,
         "stage": module.config.stage,
         **ran,
         "model_step": checkpoint["global_step"],
         "before": validation.before,
-        "after": validation.best if exports_best else validation.latest,
+        "after": validation.best if path == folder.best else validation.latest,
     }
     write_json(folder.summary, summary)
     if summary["after"]:
@@ -151,7 +155,7 @@ def _resume_step(path: Path, config: StageConfig, steps: int) -> int:
 
 
 def _bring_checkpoints(resumed: Path, folder: RunFolder, best_step: int) -> None:
-    """Give a run that went on in a new folder the checkpoints that it did not surpass."""
+    """Give a run that goes on in a new folder its checkpoints, so that it can be resumed there at once."""
     best = RunFolder.around(resumed).best
     if not folder.last.exists():
         _copy(resumed, folder.last)

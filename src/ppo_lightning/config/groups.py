@@ -145,7 +145,7 @@ class HardwareSettings:
     cpu_offload: bool = False
     """With `fsdp`: keep the shards, their gradients and the optimizer in host memory."""
     gather_to_sample: Literal["auto", True, False] = "auto"
-    """With `fsdp`: gather a model once for a rollout, not for every token. `auto`: if it fits a quarter of a device."""
+    """With `fsdp`: gather the policy once a rollout, not for every token. `auto`: if it fits a quarter of a device."""
     shard_rewards_from: NonNegative = 1e9
     """With `fsdp`: a reward's model is sharded if it has this many weights."""
 

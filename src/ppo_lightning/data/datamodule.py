@@ -96,7 +96,7 @@ class DataModule(LightningDataModule):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if state_dict != self.state_dict() and not self.config.allow_changes:
-            key = "data.train" if state_dict["mix"] == self.state_dict()["mix"] else "mix.train"
+            key = "data.val or data.train" if state_dict["mix"] == self.state_dict()["mix"] else "mix.train"
             raise UserError(
                 f"{key} has other rows than the checkpoint was trained on. Restore them, or set allow_changes=true."
             )

@@ -15,7 +15,7 @@ class Split(NamedTuple):
     train: list[Any]
     val: list[Any]
     fingerprint: str
-    """Of the rows of `data.train`, so that a resumed or evaluated run notices other data."""
+    """Of the rows, so that a resumed or evaluated run notices other data."""
 
     @property
     def held_out(self) -> bool:
@@ -37,7 +37,11 @@ def read_split(reader: DataReader, seed: int, most_held_out: int) -> Split:
         ranks += [rank] * len(examples)
         digest.update(ascii(record.row.fields).encode())
     if reader.has("data.val"):
-        return Split(items, read_items(reader, "data.val"), digest.hexdigest())
+        val = []
+        for record, examples in reader.examples("data.val"):
+            val += [example.item for example in examples]
+            digest.update(ascii(record.row.fields).encode())
+        return Split(items, val, digest.hexdigest())
     size = reader.settings.val_size
     if size is None:
         size = min(len(all_ranks) // FEW_PROMPTS, most_held_out)

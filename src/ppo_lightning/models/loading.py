@@ -39,6 +39,8 @@ class Placement:
     ranks: Ranks = field(default_factory=Ranks)
     shards: Shards | None = None
     shard_rewards_from: float = 0
+    for_export: bool = False
+    """Whether the model is only to be filled from a checkpoint and written, and never run."""
 
     @classmethod
     def choose(
@@ -107,7 +109,7 @@ def _read(
     auto_class: Any, source: Source, placement: Placement, tuned: bool, merges: bool, options: dict[str, Any]
 ) -> tuple[PreTrainedModel, set[str]]:
     outline = source.outline(auto_class)
-    _check_fits(outline.num_parameters(), source, placement, tuned)
+    _check_fits(outline.num_parameters(), source, placement, tuned and not placement.for_export)
     if placement.quantization:
         options["quantization_config"] = quantization_config(placement.quantization, outline, placement.dtype)
     if placement.shards and merges:

@@ -195,8 +195,9 @@ def load_ppo_policy(
 
 def _finish(policy: Policy, source: Source, placement: Placement) -> Policy:
     placement.shard(policy)
-    with placement.lent():
-        policy.probe(source)
+    if not placement.for_export:
+        with placement.lent():
+            policy.probe(source)
     return policy
 
 

@@ -28,6 +28,7 @@ class Shards:
         self._policy = CPUOffloadPolicy(pin_memory=mesh.device_type == "cuda") if offload else OffloadPolicy()
         self._roots: list[Any] = []
         self._blocks: list[Any] = []
+        self._keepable: set[nn.Module] = set()
         self._kept: set[int] = set()
         self._is_lending = False
         ranks.around_work = self.lent
@@ -48,12 +49,16 @@ class Shards:
         root.enter = tuple  # type: ignore[assignment]
         register_fsdp_forward_method(root, "enter")
 
+    def will_sample_from(self, model: nn.Module) -> None:
+        """Keep this model's blocks gathered while they are lent, if they fit, since decoding needs them every token."""
+        self._keepable = {*blocks(model).values()} if self.keeps_gathered else set()
+
     @contextmanager
     def lent(self) -> Iterator[None]:
         """Let each rank make any passes without gradients. Every rank must enter."""
         flags = [(weight, weight.requires_grad) for root in self._roots for weight in root.parameters()]
         for block in self._blocks:
-            block.set_reshard_after_forward(not self.keeps_gathered, recurse=False)
+            block.set_reshard_after_forward(block not in self._keepable, recurse=False)
         with torch.no_grad():
             for root in self._roots:
                 root.enter()
@@ -89,7 +94,7 @@ class Shards:
         wanted = sorted({number for number in self.ranks.gather(own) if number is not None})
         for number in wanted:
             self._blocks[number].unshard()
-            if self.keeps_gathered:
+            if self._blocks[number] in self._keepable:
                 self._kept.add(number)
             elif number != own:
                 self._blocks[number].reshard()

@@ -1,6 +1,7 @@
 """Which weights a checkpoint holds, and a fingerprint of those that it does not."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from hashlib import blake2b
 
 import torch
@@ -9,6 +10,8 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import PreTrainedModel
 
 from ppo_lightning.errors import UserError
+from ppo_lightning.origins import folder_digest
+from ppo_lightning.pretrained import Source
 
 SAMPLED_VALUES = 4096
 
@@ -32,13 +35,16 @@ def load_trained_state(module: nn.Module, state: Mapping[str, Tensor]) -> None:
         tensor.copy_(like(state[name], tensor))
 
 
-def frozen_fingerprint(module: nn.Module) -> str:
-    """Hash evenly spaced values of each frozen weight, rounded to bf16 so that loading it as that changes nothing."""
+def fingerprint_of(sources: Iterable[Source]) -> str:
+    """Hash the weights as they are stored, so that no device, dtype or quantization changes the result."""
     digest = blake2b(digest_size=16)
-    for weight in module.parameters():
-        if not weight.requires_grad:
-            values = whole(weight.data).flatten()[:: weight.numel() // SAMPLED_VALUES + 1]
-            digest.update(values.to("cpu", torch.bfloat16).float().numpy().tobytes())
+    for source in sources:
+        for weight in source.model.parameters() if source.model else ():
+            values = weight.data.flatten()[:: weight.numel() // SAMPLED_VALUES + 1]
+            digest.update(values.to("cpu", torch.float32).numpy().tobytes())
+        base = replace(source, adapter=None).file("config.json")
+        for config in filter(None, (base, source.adapter and source.file("adapter_config.json"))):
+            digest.update(folder_digest(config.parent).encode())
     return digest.hexdigest()
 
 

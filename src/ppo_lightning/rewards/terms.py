@@ -18,7 +18,7 @@ from ppo_lightning.errors import UserError
 from ppo_lightning.models.loading import Placement
 from ppo_lightning.ranks import Ranks
 from ppo_lightning.rewards.classifier import Classifier
-from ppo_lightning.rewards.failures import score_or_fail
+from ppo_lightning.rewards.failures import FailureLog, score_or_fail
 from ppo_lightning.rewards.fluency import Fluency
 from ppo_lightning.rewards.function import Function, load_function
 from ppo_lightning.rewards.judge import Judge
@@ -86,6 +86,7 @@ class RewardTerms:
     combination: CombinedReward | None = None
     ranks: Ranks = field(default_factory=Ranks)
     on_error: RewardErrorSettings = field(default_factory=RewardErrorSettings)
+    failures: FailureLog = field(default_factory=FailureLog)
     _has_warned: bool = False
 
     @classmethod
@@ -125,7 +126,7 @@ class RewardTerms:
             self._combine(scores, is_empty),
             self._combine([(scores - term.part.mean) / term.part.std for term, scores in scored], is_empty),
             {f"reward/terms/{term.name}": scores for term, scores in scored if self.combination},
-            sum(outcome.failed for own in outcomes for outcome in own),
+            self.failures.count(outcomes),
         )
 
     def _combine(self, scores: list[Tensor], is_empty: Tensor) -> Tensor:

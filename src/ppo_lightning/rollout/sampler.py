@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ppo_lightning.config.groups import SamplingSettings
 from ppo_lightning.data.formatter import Formatter
-from ppo_lightning.errors import UserError
+from ppo_lightning.errors import Diverged
 from ppo_lightning.models.policy import Policy
 from ppo_lightning.ranks import Ranks
 from ppo_lightning.rl.sampling import draw
@@ -104,7 +104,10 @@ class Sampler:
         tokens = draw(probs, noise) if temperature else logprobs.argmax(1)
         entropies = -probs.mul_(logprobs).sum(1)
         if not entropies.isfinite().all():
-            raise UserError("The model's outputs are not finite. Lower optim.lr, or use bf16 or fp32 in place of fp16.")
+            raise Diverged(
+                "The model's outputs are not finite. Use bf16 or fp32 in place of fp16, or lower optim.lr and start "
+                "again, or go on from an earlier checkpoint with resume=FILE allow_changes=true."
+            )
         return tokens, logprobs.gather(1, tokens[:, None])[:, 0], entropies
 
     def _extend(self, completion: Completion, token: int, logprob: float, entropy: float, value: float) -> None:

@@ -21,7 +21,7 @@ from ppo_lightning.data.formatter import Formatter
 from ppo_lightning.errors import UserError
 from ppo_lightning.models.allocator import keep_freed_memory
 from ppo_lightning.models.loading import Placement
-from ppo_lightning.models.weights import frozen_fingerprint, load_trained_state, trained_state, whole
+from ppo_lightning.models.weights import fingerprint_of, load_trained_state, trained_state, whole
 from ppo_lightning.pretrained import Source, locate_model
 from ppo_lightning.rl.schedule import lr_share
 from ppo_lightning.seeding import derive_seed
@@ -96,7 +96,7 @@ class Stage(LightningModule, Generic[Config]):
         self.placement, self.ranks, self.formatter = placement, placement.ranks, formatter
         torch.manual_seed(derive_seed(self.config.seed, "weights"))
         self.build(placement, formatter)
-        self.fingerprint, self.is_built = frozen_fingerprint(self), True
+        self.fingerprint, self.is_built = fingerprint_of([self.source]), True
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.AdamW(self.parameter_groups(), **self._adamw_options(), fused=True)

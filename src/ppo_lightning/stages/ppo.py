@@ -14,10 +14,12 @@ from ppo_lightning.data.buffer import Experience
 from ppo_lightning.data.datamodule import VALIDATION_BATCH
 from ppo_lightning.data.examples import Prompt
 from ppo_lightning.data.formatter import Formatter
+from ppo_lightning.errors import UserError
 from ppo_lightning.models.critic import ValueHead, load_critic
 from ppo_lightning.models.export import export_policy
 from ppo_lightning.models.loading import Placement
-from ppo_lightning.models.policy import Policy, load_ppo_policy
+from ppo_lightning.models.policy import Policy, load_policy, load_ppo_policy
+from ppo_lightning.models.weights import fingerprint_of
 from ppo_lightning.pretrained import locate
 from ppo_lightning.rewards.protocol import Reward
 from ppo_lightning.rewards.terms import RewardTerms
@@ -66,6 +68,7 @@ class PPOModule(Stage[PPOConfig]):
         self._own_reward = None if reward is None else RewardTerms.of(reward)
         self.kl_controller = KLController(config.ppo.kl.coef, config.ppo.kl.target, config.ppo.kl.horizon)
         self.reward_moments = RunningMoments()
+        self._critic_fingerprint: str | None = None
         for note in config.idle_settings():
             log.warning("%s", note)
 
@@ -198,7 +201,12 @@ class PPOModule(Stage[PPOConfig]):
         self.collector = Collector(sampler, reward, config.minibatch_size, self.ranks)
 
     def build(self, placement: Placement, formatter: Formatter) -> None:
+        if placement.for_export:
+            self.policy = load_policy(self.source, placement, self.config.adapter)
+            return
         self.policy = load_ppo_policy(self.source, placement, self.config.adapter, self._add_critic)
+        if placement.shards:
+            placement.shards.will_sample_from(self.policy.model)
         self.reward_moments.to(placement.device)
         if self.config.hardware.activation_checkpointing:
             self.policy.checkpoint_activations()
@@ -209,6 +217,7 @@ class PPOModule(Stage[PPOConfig]):
             start = locate(config.critic.name, "critic.name", source.trusted) if config.critic.name else source
             longest = room and room + config.sampling.max_new_tokens
             policy.critic, policy.value_head = load_critic(start, source, config.adapter, self.placement, longest)
+            self._critic_fingerprint = fingerprint_of([start])
         elif config.has_critic:
             policy.value_head = ValueHead(policy.width).to(self.placement.device)
 
@@ -233,9 +242,14 @@ class PPOModule(Stage[PPOConfig]):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
         checkpoint["kl_coef"] = self.kl_controller.coef
+        checkpoint["critic_fingerprint"] = self._critic_fingerprint
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
+        if checkpoint["critic_fingerprint"] != self._critic_fingerprint and not self.config.allow_changes:
+            raise UserError(
+                "critic.name has other weights than the checkpoint. Restore them, or set allow_changes=true."
+            )
         if (
             self.kl_controller.target is not None
             and checkpoint["config"]["ppo"]["kl"]["coef"] == self.config.ppo.kl.coef

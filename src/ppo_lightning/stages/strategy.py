@@ -19,6 +19,10 @@ class ShardedStrategy(ModelParallelStrategy):
     def lightning_restore_optimizer(self) -> bool:
         return True
 
+    @property
+    def restore_checkpoint_after_setup(self) -> bool:
+        return False  # So that a checkpoint is refused before the run writes anything.
+
     def model_to_device(self) -> None:
         """Do nothing: sharding has placed the weights, and offloaded ones must stay on the host."""
 

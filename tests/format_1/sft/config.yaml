@@ -64,6 +64,7 @@ hardware:
   max_tokens: null
   max_rows: 64
   activation_checkpointing: false
+  deterministic: false
   cpu_offload: false
   gather_to_sample: auto
   shard_rewards_from: 1000000000.0
