@@ -53,13 +53,14 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=[*WORKLOADS])
     parser.add_argument("--peers", action="store_true", help="installs them under .peers/; a step may take minutes")
     parser.add_argument("--prompts", default="", help="a folder with WORKLOAD.jsonl, in place of the built-in prompts")
+    parser.add_argument("--steps", type=int, default=1, help="how many are timed after the first; 0 times the first")
     options = parser.parse_args()
     trainers = {"ppo_lightning": (sys.executable, HERE / "step.py")}
     trainers |= {f"TRL {version}": (peer_python(version), HERE / "trl_step.py") for version in PEERS if options.peers}
     table = Table("workload", "trainer", *COLUMNS)
     for workload in options.workloads:
         for name, command in trainers.items():
-            result = figures(*command, workload, f"--prompts={options.prompts}")
+            result = figures(*command, workload, f"--prompts={options.prompts}", f"--steps={options.steps}")
             print(workload, name, json.dumps(result), file=sys.stderr)
             table.add_row(workload, name, *(f"{result[key]:,.2f}" if key in result else "" for key in COLUMNS.values()))
     Console(width=120).print(table)

@@ -39,6 +39,7 @@ def old_trl(
     how = {"do_sample": True, "top_k": 0, "max_new_tokens": limit, "pad_token_id": tokenizer.pad_token_id}
     how |= {} if job["sampling"].get("stop_at_eos", True) else {"min_new_tokens": limit}
     queries = [torch.tensor(ids, device=trainer.current_device) for ids in prompts]
+    tick()
     for _ in range(steps):
         replies = trainer.generate(queries, batch_size=len(queries), return_prompt=False, **how)
         trainer.step(queries, replies, [reply.unique().numel() * torch.ones(()) for reply in replies])
@@ -52,7 +53,7 @@ def new_trl(
     from trl.experimental import ppo as experimental
 
     ppo, timer = job["ppo"], transformers.TrainerCallback()
-    timer.on_step_end = lambda *_, **__: tick()
+    timer.on_train_begin = timer.on_step_end = lambda *_, **__: tick()
     speck = transformers.GPT2Config(vocab_size=len(tokenizer), n_embd=8, n_layer=1, n_head=1, num_labels=1)
     rows = Dataset.from_dict({"input_ids": prompts})
     batches = {
@@ -102,7 +103,8 @@ def main() -> None:
     torch.manual_seed(0)
     run = old_trl if trl.__version__ < "1" else new_trl
     run(job, tokenizer, prompts, options.steps + 1, lambda: ends.append(time.perf_counter()))
-    print(json.dumps({"time/step_s": (ends[-1] - ends[0]) / options.steps, "peak_mib": peak_mib()}))
+    timed = max(options.steps, 1)
+    print(json.dumps({"time/step_s": (ends[-1] - ends[-1 - timed]) / timed, "peak_mib": peak_mib()}))
 
 
 if __name__ == "__main__":

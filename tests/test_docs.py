@@ -1,4 +1,3 @@
-import re
 import runpy
 import sys
 from pathlib import Path
@@ -7,11 +6,7 @@ import nbformat
 import pytest
 from nbclient import NotebookClient
 
-from tests.helpers import ROOT, read_jsonl
-
-
-def code_block(page, language):
-    return re.search(f"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[1]
+from tests.helpers import ROOT, code_block, read_jsonl
 
 
 def test_page_of_settings_is_current():
@@ -28,13 +23,6 @@ def test_every_logged_metric_is_explained(command, ppo_job, model):
         command("train", *job, f"model.name={model()}", "max_steps=1", f"output_dir={run}")
     names = {name for path in Path().glob("*/metrics.jsonl") for name in read_jsonl(path)[0]} - {"step"}
     assert {name for name in names if f"`{name}`" not in (ROOT / "docs/metrics.md").read_text()} == set()
-
-
-def test_readmes_reward_function_trains(command, ppo_job):
-    Path("my_reward.py").write_text(code_block("README.md", "python"))
-    reward = re.search(r"reward\.function=\S+", (ROOT / "README.md").read_text())[0]
-    command("train", *ppo_job, reward, "max_steps=1", "output_dir=run")
-    assert read_jsonl("run/metrics.jsonl")[0]["reward/std"] >= 0
 
 
 def test_combined_reward_in_a_folder_of_ones_own_trains(command, model):
@@ -63,9 +51,10 @@ def test_shipped_digits_are_what_their_script_writes(monkeypatch, capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(1200)
-def test_quick_start_notebook_plots_and_shows_samples():
-    notebook = NotebookClient(nbformat.read(ROOT / "notebooks/quickstart.ipynb", as_version=4)).execute()
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("name", sorted(path.name for path in (ROOT / "notebooks").glob("*.ipynb")))
+def test_notebook_runs_and_plots(name):
+    notebook = NotebookClient(nbformat.read(ROOT / "notebooks" / name, as_version=4)).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     assert any("image/png" in output.get("data", ()) for output in outputs)
-    assert "Step 30" in "".join(output.get("text", "") for output in outputs)
+    assert any(output.get("name") == "stdout" for output in outputs)

@@ -17,10 +17,12 @@ def run_for_a_step(command, name, model, scorers=()):
     if name in ("medical_ppo", "assistant_ppo"):
         command("train", f"experiment={name.replace('ppo', 'reward')}", *model, "max_steps=1", "output_dir=rm")
         job.append("reward.name=rm")
-    job += [*SMALL_PPO, *(scorers if name == "citation_ppo" else ())] if name.endswith("ppo") else ["batch_size=2"]
+    is_ppo = name.endswith(("ppo", "grpo"))
+    job += SMALL_PPO if is_ppo else ["batch_size=2"]
+    job += {"citation_ppo": scorers, "gsm8k_grpo": ["ppo.group_size=2"]}.get(name, ())
     assert "0 dropped" in command("train", *job).err
     (line,) = read_jsonl("run/metrics.jsonl")
-    assert ("reward/mean" if name.endswith("ppo") else "train/loss") in line and Path("run/model/README.md").exists()
+    assert ("reward/mean" if is_ppo else "train/loss") in line and Path("run/model/README.md").exists()
     assert name != "citation_ppo" or {f"reward/terms/{x}" for x in ("intent", "keywords", "fluency", "overlap")} < {
         *line
     }

@@ -8,12 +8,14 @@ from transformers.pytorch_utils import Conv1D
 from ppo_lightning.models.matmul import SMALLEST_MATRIX, route_linear_layers
 
 
+@pytest.mark.parametrize("is_intel", [True, False])
 @pytest.mark.parametrize("trained", [True, False])
 @pytest.mark.parametrize("shape", [(1, 256), (5, 256), (2, 3, 256), (60, 256)])
 @pytest.mark.parametrize(
     "layer", [nn.Linear(256, 300), nn.Linear(256, 300, bias=False), Conv1D(300, 256)], ids=["bias", "plain", "conv1d"]
 )
-def test_routed_layer_gives_the_outputs_and_gradients_of_torch(layer, shape, trained):
+def test_routed_layer_gives_the_outputs_and_gradients_of_torch(layer, shape, trained, is_intel, monkeypatch):
+    monkeypatch.setattr("ppo_lightning.models.matmul.IS_INTEL", is_intel)
     assert layer.weight.numel() >= SMALLEST_MATRIX
     plain, routed = (deepcopy(layer).requires_grad_(trained) for _ in range(2))
     route_linear_layers(routed)

@@ -32,7 +32,7 @@ from ppo_lightning.terminal import printable, stdout
 
 log = logging.getLogger(__name__)
 
-DEFAULT_PPO_STEPS = 130
+DEFAULT_PPO_STEPS = 100
 DEFAULT_EPOCHS = {"sft": 3, "reward": 1}
 
 

@@ -53,7 +53,7 @@ class RunSettings:
     output_dir: str | None = None
     """The run folder. `null` is a new one under `outputs/`."""
     max_steps: Count | None = None
-    """Steps to train for, cycling the data. With neither limit, PPO takes 130 steps, SFT 3 epochs and reward 1."""
+    """Steps to train for, cycling the data. With neither limit, PPO takes 100 steps, SFT 3 epochs and reward 1."""
     max_epochs: Count | None = None
     """Passes over the data. With both limits, the first that is reached ends the run."""
     resume: str | None = None

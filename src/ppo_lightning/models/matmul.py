@@ -13,14 +13,15 @@ from transformers.pytorch_utils import Conv1D
 
 INSTRUCTIONS = torch.backends.cpu.get_cpu_capability()
 HAS_ONEDNN = torch.backends.mkldnn.is_available() and INSTRUCTIONS.startswith("AVX")
+IS_INTEL = "Intel" in str(torch.cpu.get_capabilities().get("cpu_name"))
 SMALLEST_MATRIX = 2**16
 """Below this many entries, setting a product up costs more than oneDNN saves."""
-FEW_ROWS = 48
+FEW_ROWS = range(4 if IS_INTEL else 2, 49)
 
 
 def product(rows: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
     """Return `rows @ matrix.T + bias`."""
-    if not _suits_onednn(rows, matrix):
+    if not _is_routed(rows, matrix):
         return nn.functional.linear(rows, matrix, bias)
     return _Product.apply(rows, matrix, bias) if torch.is_grad_enabled() else _multiply(rows, matrix, bias)
 
@@ -44,7 +45,7 @@ def _forward(layer: Any, rows: Tensor) -> Tensor:
     return product(rows, layer.weight.T if isinstance(layer, Conv1D) else layer.weight, layer.bias)
 
 
-def _suits_onednn(rows: Tensor, matrix: Tensor) -> bool:
+def _is_routed(rows: Tensor, matrix: Tensor) -> bool:
     return (
         HAS_ONEDNN
         and matrix.is_cpu
@@ -55,15 +56,21 @@ def _suits_onednn(rows: Tensor, matrix: Tensor) -> bool:
 
 
 def _multiply(rows: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
-    if not matrix.is_contiguous():
-        return nn.functional.linear(rows, matrix, bias) if INSTRUCTIONS == "AVX2" else _onednn(rows, matrix, bias)
-    if 1 < rows.shape[:-1].numel() <= FEW_ROWS:
+    linear = _onednn if _onednn_is_faster(matrix) else nn.functional.linear
+    if matrix.is_contiguous() and rows.shape[:-1].numel() in FEW_ROWS:
         # The second factor is repacked on every call, so let that be the small one.
-        turned = _onednn(matrix, rows.reshape(-1, rows.shape[-1]).contiguous()).T
+        turned = linear(matrix, rows.reshape(-1, rows.shape[-1]).contiguous()).T
         result = rows.new_empty(*rows.shape[:-1], len(matrix))
         torch.add(turned, 0 if bias is None else bias, out=result.view(turned.shape))
         return result
-    return _onednn(rows, matrix, bias)
+    return linear(rows, matrix, bias)
+
+
+def _onednn_is_faster(matrix: Tensor) -> bool:
+    """It costs more to call, and copies a transposed factor, so it pays most where the default library is weak."""
+    if IS_INTEL:
+        return matrix.is_contiguous() and matrix.numel() >= 2**20
+    return matrix.is_contiguous() or INSTRUCTIONS != "AVX2"
 
 
 def _onednn(rows: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -1,0 +1,72 @@
+"""Each page's commands, in the page's order, with tiny models in folders that bear the Hub models' names."""
+
+import io
+import re
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.helpers import ROOT, code_block
+
+SAMPLES = ROOT / "src/ppo_lightning/samples"
+FILES = {
+    "prompts.csv": "medical.csv",
+    "sums.csv": "medical.csv",
+    "medquad.csv": "medical.csv",
+    "chats.json": "assistant.json",
+    "scored.json": "assistant.json",
+    "pairs.jsonl": "preferences.jsonl",
+    "log.csv": "chat_log.csv",
+    "chinese.json": "reference_answers.json",
+}
+LANGUAGE_MODELS = ["distilbert/distilgpt2", "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+CLASSIFIERS = {
+    "distilbert/distilbert-base-uncased-finetuned-sst-2-english": ("negative", "positive"),
+    "facebook/bart-large-mnli": ("contradiction", "entailment"),
+}
+PPO = ["ppo.rollout_size=2", "ppo.minibatch_size=2", "sampling.max_new_tokens=3", "sampling.lowest_limit=null"]
+
+
+def commands_of(page):
+    """Return all but those that need a server, which tests/speakers starts."""
+    text = "".join(re.findall("```bash\n(.*?)```", (ROOT / page).read_text(), re.DOTALL))
+    lines = text.replace("\\\n", "").replace("python train.py", "ppo-train").splitlines()
+    return [shlex.split(line, comments=True) for line in lines if line.startswith("ppo-") and "endpoint." not in line]
+
+
+def at_toy_size(name, arguments):
+    if name != "train":
+        return {"dialogues": ["dialogues=1", "sampling.max_new_tokens=3"]}.get(name, [])
+    is_supervised = re.search(r"(stage=|experiment=\w+_)(sft|reward)", " ".join(arguments))
+    small = ["max_steps=1", "data.val_size=2", "data.max_prompt_tokens=null"]
+    return [*small, *(["batch_size=2"] if is_supervised else PPO)]
+
+
+PAGES = ["README.md", *sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("docs/**/*.md"))]
+
+
+@pytest.mark.parametrize(
+    "page",
+    [pytest.param(page, marks=[pytest.mark.slow] * ("recipes" in page)) for page in PAGES if commands_of(page)],
+)
+def test_pages_commands_succeed(command, model, page, monkeypatch):
+    folders = dict.fromkeys(LANGUAGE_MODELS, model("llama"))
+    for name, folder in (folders | {x: model("bert", labels=labels) for x, labels in CLASSIFIERS.items()}).items():
+        shutil.copytree(folder, name)
+    for name, sample in FILES.items():
+        shutil.copy(SAMPLES / sample, name)
+    Path("films.csv").write_text("title\nThe Long Winter\n")
+    Path("my_reward.py").write_text(code_block("README.md", "python") + code_block("docs/rewards.md", "python"))
+    Path("my_conf/reward").mkdir(parents=True)
+    Path("my_conf/reward/brief.yaml").write_text(code_block("docs/rewards.md", "yaml"))
+    monkeypatch.setattr(sys, "stdin", io.StringIO("Hello\n"))
+    for number, (program, *arguments) in enumerate(commands_of(page)):
+        name, given = program.removeprefix("ppo-"), " ".join(arguments)
+        # Two runs that start within a second would be given one folder.
+        folder = [f"output_dir=run{number}"] * (name == "train" and "output_dir" not in given)
+        result = command(name, *arguments, *at_toy_size(name, arguments), *folder)
+        assert "Traceback" not in result.err
+        assert name != "train" or "The model of step" in result.out
