@@ -34,7 +34,7 @@ lint: setup
 test: setup  ## No downloads.
 	HF_HUB_OFFLINE=1 $(BIN)/pytest -q --numprocesses 2 --dist loadgroup
 
-test-slow: setup  ## Real models from the Hub.
+test-slow: setup  ## Real models from the Hub, and tests that take long.
 	$(BIN)/pytest -q -m slow
 
 benchmark: setup  ## Time a PPO step. ARGS=--peers times TRL beside it.

@@ -10,19 +10,22 @@ from hypothesis import settings
 from tests import tiny
 from tests.helpers import RAGGED, REWARDS, Result, write_jsonl
 
+THREADS = torch.get_num_threads()
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)
 def isolated(request, monkeypatch, tmp_path):
-    """Work in an empty folder. Unless the test is slow, download nothing and use one thread, as suits tiny models."""
+    """Work in an empty folder. Unless a slow test uses real models, download nothing and use one thread."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("COLUMNS", "200")
-    if not request.node.get_closest_marker("slow"):
+    is_tiny = "model" in request.fixturenames or not request.node.get_closest_marker("slow")
+    torch.set_num_threads(1 if is_tiny else THREADS)
+    if is_tiny:
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
         monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-        torch.set_num_threads(1)
 
 
 @pytest.fixture(scope="session")

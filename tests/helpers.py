@@ -10,6 +10,7 @@ from io import StringIO
 from pathlib import Path
 from typing import NamedTuple
 
+import pytest
 import torch
 from lightning import Callback, Trainer
 
@@ -27,6 +28,11 @@ from ppo_lightning.rollout.sampler import Sampler
 ROOT = Path(__file__).parent.parent
 REWARDS = Path(__file__).parent / "example_rewards.py"
 RAGGED = ["a", "the film was good and very dull"[:26], " the story is very" * 7 + " a cat", "yes no", "it is a dog"]
+
+
+def slow(*values):
+    """A case of a parametrized test that only `make test-slow` runs."""
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def write_jsonl(path, rows):

@@ -15,11 +15,13 @@ def run(script, *arguments):
     return subprocess.run(command, capture_output=True, text=True, env=env)
 
 
+@pytest.mark.slow
 def test_gpu_check_passes_at_toy_size_on_a_cpu():
     done = run("gpu_check.py", "--toy")
     assert done.returncode == 0 and done.stdout.count(" passed: ") == 9, done.stdout + done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU is present")
 def test_gpu_check_fails_without_a_gpu():
     done = run("gpu_check.py")

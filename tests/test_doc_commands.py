@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import ROOT, code_block
+from tests.helpers import ROOT, code_block, slow
 
 SAMPLES = ROOT / "src/ppo_lightning/samples"
 FILES = {
@@ -48,10 +48,7 @@ def at_toy_size(name, arguments):
 PAGES = ["README.md", *sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("docs/**/*.md"))]
 
 
-@pytest.mark.parametrize(
-    "page",
-    [pytest.param(page, marks=[pytest.mark.slow] * ("recipes" in page)) for page in PAGES if commands_of(page)],
-)
+@pytest.mark.parametrize("page", [page if page == "README.md" else slow(page) for page in PAGES if commands_of(page)])
 def test_pages_commands_succeed(command, model, page, monkeypatch):
     folders = dict.fromkeys(LANGUAGE_MODELS, model("llama"))
     for name, folder in (folders | {x: model("bert", labels=labels) for x, labels in CLASSIFIERS.items()}).items():

@@ -18,7 +18,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from ppo_lightning.commands import train
 from ppo_lightning.errors import UserError
-from tests.helpers import REWARDS, ROOT, checkpoint, fit, ppo_module, read_jsonl, run_script, untimed, weights
+from tests.helpers import REWARDS, ROOT, checkpoint, fit, ppo_module, read_jsonl, run_script, slow, untimed, weights
 
 
 @pytest.fixture
@@ -38,7 +38,7 @@ def assert_nothing_was_lost(command, job):
     return result
 
 
-@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGUSR1"])
+@pytest.mark.parametrize("name", [slow("SIGINT"), "SIGTERM", slow("SIGUSR1")])
 def test_signal_saves_at_the_end_of_the_step_and_shows_in_the_status(command, job, name):
     Path("signals").write_text(name)
     job = [*job, f"reward.function={REWARDS}:Signalled"]
@@ -48,6 +48,7 @@ def test_signal_saves_at_the_end_of_the_step_and_shows_in_the_status(command, jo
     assert_nothing_was_lost(command, job)
 
 
+@pytest.mark.slow
 def test_second_ctrl_c_exits_at_once(command, job):
     Path("signals").write_text("SIGINT SIGINT")
     job = [*job, f"reward.function={REWARDS}:Signalled", "checkpoint.every=1"]
@@ -154,6 +155,7 @@ def test_text_stays_text_and_no_secret_reaches_the_run(command, ppo_job, monkeyp
     assert not any(b"hf_not_a_real" in path.read_bytes() for path in Path("run").rglob("*") if path.is_file())
 
 
+@pytest.mark.slow
 def test_ctrl_c_saves_although_it_has_ended_the_reader_of_the_output(job):
     Path("signals").write_text("SIGINT")
     process = run_script(*job, f"reward.function={REWARDS}:Signalled", "output_dir=run", wait=False)

@@ -10,7 +10,7 @@ from peft import AutoPeftModelForCausalLM
 
 from ppo_lightning.models.loading import Placement
 from ppo_lightning.rollout.sampler import Sampler
-from tests.helpers import REWARDS, read_jsonl, snapshot, write_jsonl
+from tests.helpers import REWARDS, read_jsonl, slow, snapshot, write_jsonl
 
 ROWS = [
     {"prompt": "[red]a\x1b[2J", "completion": " cat", "id": "007"},
@@ -122,7 +122,7 @@ def test_evaluate_shows_the_gain_and_each_term_with_intervals(command, ppo_job, 
     assert snapshot("run") == before
 
 
-@pytest.mark.parametrize("name", ["train", "preview", "generate", "chat", "export", "evaluate"])
+@pytest.mark.parametrize("name", ["train", *map(slow, ["preview", "generate", "chat", "export", "evaluate"])])
 def test_help_lists_the_settings(command, name):
     assert "Settings, changed as key.subkey=value" in command(name, "--help").out
 

@@ -30,6 +30,7 @@ def test_signal_to_one_rank_stops_both_at_the_end_of_the_step(two_ranks, ppo_job
     assert checkpoint("run")["global_step"] == len(untimed("run")) == 3
 
 
+@pytest.mark.slow
 def test_dead_rank_is_named_and_the_run_goes_on_from_its_last_save(command, ppo_job):
     Path("signals").write_text("SIGKILL")
     job = [*ppo_job, f"reward.function={REWARDS}:Signalled", "checkpoint.every=1", "max_steps=4", "resume=auto"]
@@ -40,6 +41,7 @@ def test_dead_rank_is_named_and_the_run_goes_on_from_its_last_save(command, ppo_
     assert [line["step"] for line in untimed("run")] == [1, 2, 3, 4]
 
 
+@pytest.mark.slow
 def test_two_torchrun_nodes_finish_a_run(ppo_job):
     torchrun = ["-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1"]
     torchrun.append(f"--master-port={find_free_network_port()}")
@@ -72,13 +74,14 @@ def test_sweep_ranks_its_trials_and_one_that_fails_costs_no_other(command, ppo_j
     assert "Choose one of: val/reward" in mistyped and "step 1" not in mistyped
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "how",
     [
         ["hardware=fsdp"],
-        pytest.param(["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"], marks=pytest.mark.slow),
-        pytest.param(["hydra/launcher=joblib", "hydra.launcher.n_jobs=2", "hardware=ddp"], marks=pytest.mark.slow),
-        pytest.param(["hydra/launcher=submitit_local", "hardware=ddp"], marks=pytest.mark.slow),
+        ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"],
+        ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2", "hardware=ddp"],
+        ["hydra/launcher=submitit_local", "hardware=ddp"],
     ],
     ids=" ".join,
 )

@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from tests.helpers import checkpoint, read_jsonl, untimed, weights, write_jsonl
+from tests.helpers import checkpoint, read_jsonl, slow, untimed, weights, write_jsonl
 
 pytestmark = pytest.mark.xdist_group("ranks")
 
@@ -64,6 +64,7 @@ def test_rows_that_end_at_different_times_and_a_rank_without_any(command, two_ra
     assert min(line["optim/updates"] for line in untimed("one")) < 6
 
 
+@pytest.mark.slow
 def test_separate_critic_and_reward_models_are_sharded_too(command, two_ranks, model, ppo_job):
     terms = f"{{a:{{kind:model,name:'{model('bert', labels=('score',))}'}},b:{{kind:fluency,name:'{model()}'}}}}"
     job = [*ppo_job[:2], *ppo_job[-2:], "critic=separate", "reward=sum", f"+reward.terms={terms}", "adapter.layers=1"]
@@ -76,6 +77,7 @@ def test_separate_critic_and_reward_models_are_sharded_too(command, two_ranks, m
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("adapter", ["lora", "prompt"])
 def test_adapter_from_sft_is_continued_alike(command, two_ranks, ppo_job, adapter):
     command(
@@ -86,13 +88,14 @@ def test_adapter_from_sft_is_continued_alike(command, two_ranks, ppo_job, adapte
     )
 
 
-@pytest.mark.parametrize("advantage", ["grpo", "rloo"])
+@pytest.mark.parametrize("advantage", ["grpo", slow("rloo")])
 def test_group_may_span_ranks(command, two_ranks, ppo_job, advantage):
     job = [*ppo_job, f"ppo.advantage={advantage}", "ppo.rollout_size=9", "ppo.group_size=3"]
     mix = ["mix.train=sample:reviews.txt", "mix.batch_size=3"] * (advantage == "rloo")
     assert_same(command, two_ranks, [*job, *mix])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stage", ["ppo", "reward"])
 def test_bf16_weights_train_sharded(two_ranks, model, ppo_job, stage):
     job = [*ppo_job, "ppo.clip=1e-6"] if stage == "ppo" else ["stage=reward", "data.max_length=40"]
@@ -101,8 +104,9 @@ def test_bf16_weights_train_sharded(two_ranks, model, ppo_job, stage):
     assert all(line["optim/grad_norm"] > 0 and not line.get("policy/clip_fraction") for line in untimed("run"))
 
 
-@pytest.mark.parametrize("adapter", ["none", "lora"])
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+@pytest.mark.parametrize(
+    ("strategy", "adapter"), [("ddp", "none"), slow("ddp", "lora"), slow("fsdp", "none"), ("fsdp", "lora")]
+)
 def test_two_ranks_resume_bit_for_bit_and_swap_with_one(command, two_ranks, ppo_job, strategy, adapter):
     job = [*ppo_job, *ADAPTIVE, f"adapter={adapter}", "optim.warmup_steps=2", "resume=auto", "logger=none"]
     two = [*job, f"hardware={strategy}"]

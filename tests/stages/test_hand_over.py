@@ -12,7 +12,7 @@ from ppo_lightning.models.policy import load_policy
 from ppo_lightning.pretrained import locate
 from ppo_lightning.sequences import Tokens
 from ppo_lightning.stages.registry import rebuild
-from tests.helpers import placement, read_jsonl, write_jsonl
+from tests.helpers import placement, read_jsonl, slow, write_jsonl
 from tests.stages.test_reward import SCORED, as_ppo_scores
 
 TEXT = [Tokens.join([5, 6, 7], [8, 9, 10])]
@@ -30,8 +30,9 @@ def reopened(run, trained=True):
     return module
 
 
-@pytest.mark.parametrize("second", ["none", "lora"])
-@pytest.mark.parametrize("first", ["none", "lora"])
+@pytest.mark.parametrize(
+    ("first", "second"), [slow("none", "none"), slow("none", "lora"), ("lora", "none"), ("lora", "lora")]
+)
 def test_sft_run_is_the_reference_of_ppo_also_after_a_resume_and_stays_in_the_export(
     command, model, ppo_job, first, second
 ):
@@ -67,6 +68,7 @@ def test_reward_model_on_an_sft_adapter_scores_alike_after_export(command, model
     assert errors.square().mean().item() == pytest.approx(loss, rel=1e-3)
 
 
+@pytest.mark.slow
 def test_resuming_an_sft_run_does_not_change_the_runs_over_it(command, model, ppo_job, prompts):
     sft = ["stage=sft", f"model.name={model()}", "data.max_length=40", "data.val_size=0", "data.chat_template=false"]
     command("train", *sft, "optim.lr=1e-2", "max_steps=1", "output_dir=sft")

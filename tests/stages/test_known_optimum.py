@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from tests.helpers import fit, ppo_module, write_jsonl
+from tests.helpers import fit, ppo_module, slow, write_jsonl
 
 COEF, LENGTH = 0.5, 3
 ENDED = [(*tokens, 0) for n in range(LENGTH) for tokens in product((1, 2), repeat=n)]
@@ -27,7 +27,7 @@ def distance(p, q):
     return (p - q).abs().sum().item() / 2
 
 
-@pytest.mark.parametrize(("adapter", "advantage"), [("none", "gae"), ("lora", "gae"), ("lora", "rloo")])
+@pytest.mark.parametrize(("adapter", "advantage"), [("none", "gae"), slow("lora", "gae"), slow("lora", "rloo")])
 def test_ppo_converges_to_the_optimum_of_the_kl_penalised_objective(model, tmp_path, adapter, advantage):
     # Without a BOS, a rotary model cannot tell "a" from "aa", and so cannot express the optimum.
     folder, steps = model("gpt2", "ab"), 100

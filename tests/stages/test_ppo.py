@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 from ppo_lightning import PPOConfig
 from ppo_lightning.errors import UserError
 from ppo_lightning.models.blocks import blocks
-from tests.helpers import fit, ppo_module, write_jsonl
+from tests.helpers import fit, ppo_module, slow, write_jsonl
 
 FULL, LORA = {"kind": "none"}, {"kind": "lora"}
 STILL = {"optim": {"lr": 0}, "critic": {"lr": 0}}
@@ -183,7 +183,7 @@ def test_no_forward_pass_grows_with_the_rollout(model, prompts, precision):
     assert max(rows for rows, _ in sizes) <= 8
 
 
-@pytest.mark.parametrize("architecture", ["gpt2", "bloom"])
+@pytest.mark.parametrize("architecture", ["gpt2", slow("bloom")])
 def test_token_budget_changes_no_gradient(model, letter_prompts, architecture, precision):
     def gradient(max_tokens):
         settings = {"ppo": {"rollout_size": 48}, "sampling": {"max_new_tokens": 20}, "optim": {"max_grad_norm": None}}

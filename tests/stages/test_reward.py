@@ -76,6 +76,7 @@ def test_export_is_a_plain_classifier_with_one_output(train, architecture, way):
     torch.testing.assert_close(logits, as_ppo_scores("rm", SCORED).total[:, None], atol=1e-5, rtol=0)
 
 
+@pytest.mark.slow
 def test_head_gives_the_same_scores_in_a_new_process_when_full_adapter_or_merged(train, command):
     losses = {}
     for way in ("full", "lora"):

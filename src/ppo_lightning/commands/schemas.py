@@ -38,6 +38,8 @@ BY_KIND = ("adapter", "critic", "reward")
 def register_schemas() -> None:
     """Give Hydra each schema's keys and defaults. Types are checked afterwards, by the schema itself."""
     store = ConfigStore.instance()
+    # Hydra would copy this singleton at each look-up, a hundred times for --help. It hands out only copies anyway.
+    ConfigStore.__deepcopy__ = lambda self, _: self  # type: ignore[attr-defined]
     for name, schemas in SCHEMAS.items():
         store.store(name, defaults_of(schemas), group="hydra/schema", package="_global_")
     OmegaConf.register_new_resolver(
