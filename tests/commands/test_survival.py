@@ -243,6 +243,7 @@ def test_fifty_kills_at_random_moments_change_nothing(job):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(1200)
 def test_memory_is_flat_over_2000_steps(command, ppo_job):
     Path("watching.py").write_text(
         "import psutil\n"

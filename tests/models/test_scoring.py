@@ -7,9 +7,11 @@ from transformers import AutoModelForCausalLM
 from ppo_lightning.config.groups import LoraSettings, NoAdapter
 from ppo_lightning.errors import UserError
 from ppo_lightning.models import head
+from ppo_lightning.models.adapters import add_lora
 from ppo_lightning.models.policy import load_policy
 from ppo_lightning.pretrained import locate
 from ppo_lightning.sequences import Tokens
+from tests import tiny
 from tests.helpers import autocast, placement, ppo_policy
 
 CAUSAL = ["gpt2", "llama", "gpt_neo", "opt", "bloom", "gemma2", "granite", "phi"]
@@ -132,3 +134,13 @@ def test_bf16_head_keeps_its_precision_where_all_logits_are_far_from_zero():
     hidden, weight = torch.randn(8, 64).bfloat16(), (torch.randn(500, 64) / 8).bfloat16()
     hidden[:, 0], weight[:, 0] = 10, -10
     assert (head._project(hidden, weight) - hidden.float() @ weight.float().T).abs().max() < 0.05
+
+
+@pytest.mark.parametrize(
+    ("width", "given", "rank", "alpha"), [(32, None, 16, 32), (4096, None, 4, 32), (4096, 8, 8, 16)]
+)
+def test_wide_model_gets_a_lower_rank_at_the_same_alpha(width, given, rank, alpha):
+    with torch.device("meta"):
+        outline = AutoModelForCausalLM.from_config(tiny.ARCHITECTURES["llama"](hidden_size=width))
+    config = add_lora(outline, LoraSettings(r=given), "CAUSAL_LM").peft_config["default"]
+    assert (config.r, config.lora_alpha) == (rank, alpha)

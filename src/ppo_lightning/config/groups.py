@@ -42,9 +42,9 @@ class LoraSettings:
     kind: Literal["lora"] = "lora"
     """Train low-rank updates over frozen weights."""
     r: Count | None = None
-    """The rank. `null` is 16, or that of the adapter which training continues."""
+    """The rank. `null` is 16, or 4 from a width of 4,096, or that of the adapter which training continues."""
     alpha: Positive | None = None
-    """Updates are scaled by alpha / r. `null` is twice the rank."""
+    """Updates are scaled by alpha / r. `null` is twice a given `r`, and otherwise 32."""
     target_modules: Strings | None = None
     """Names of the linear layers to adapt. `null` is all of those inside the transformer's blocks."""
     layers: Count | None = None

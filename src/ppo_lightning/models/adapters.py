@@ -18,6 +18,11 @@ COMMON_TOKENS = 5000
 """Tokenizers number their tokens roughly by frequency."""
 
 
+def default_rank(width: int) -> int:
+    """A wide model has capacity to spare at a low rank, and its checkpoints would otherwise run to gigabytes."""
+    return DEFAULT_RANK if width < 4096 else 4
+
+
 def add_lora(
     model: PreTrainedModel, settings: LoraSettings, task: str | None, heads: list[str] | None = None
 ) -> PeftModel:
@@ -36,10 +41,9 @@ def add_lora(
                 raise UserError(f"adapter.target_modules names {target}, so there is nothing to train. Use: {present}.")
         endings = tuple(f".{target}" for target in settings.target_modules)
         layers = {name: module for name, module in layers.items() if f".{name}".endswith(endings)}
-    rank = settings.r or DEFAULT_RANK
     config = LoraConfig(
-        r=rank,
-        lora_alpha=settings.alpha or 2 * rank,
+        r=settings.r or default_rank(model.get_input_embeddings().weight.shape[1]),
+        lora_alpha=settings.alpha or 2 * (settings.r or DEFAULT_RANK),
         target_modules=list(layers),
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in layers.values()),
         modules_to_save=heads,

@@ -37,7 +37,8 @@ class Body:
     def try_fast_paths(self) -> None:
         if self._takes_positions:
             self.packs = self._packing_is_exact()
-            cache = self.step(*[torch.ones(1, 1, dtype=torch.long, device=self.model.device)] * 2, None)[1]
+            one = torch.ones(1, 1, dtype=torch.long, device=self.model.device)
+            _, cache = self.step(one, one, None)
             is_plain = (
                 type(layer) is DynamicLayer and layer.get_seq_length() == 1 for layer in getattr(cache, "layers", ())
             )

@@ -43,7 +43,7 @@ def fingerprint_of(sources: Iterable[Source]) -> str:
             values = weight.data.flatten()[:: weight.numel() // SAMPLED_VALUES + 1]
             digest.update(values.to("cpu", torch.float32).numpy().tobytes())
         base = replace(source, adapter=None).file("config.json")
-        for config in filter(None, (base, source.adapter and source.file("adapter_config.json"))):
+        for config in filter(None, (base, source.file("adapter_config.json") if source.adapter else None)):
             digest.update(folder_digest(config.parent).encode())
     return digest.hexdigest()
 

@@ -34,11 +34,11 @@ def prefill(body: Body, prompts: Sequence[Sequence[int]], new_tokens: int, devic
 
 def _by_length(body: Body, rows: list[Tensor], new_tokens: int) -> Prefilled:
     """Feed prompts of like length together, and line their keys and values up in a cache with room to grow."""
-    mask, states, layers = _left_padded(rows)[1], {}, list[RoomyLayer]()
+    mask, states, layers = _left_padded(rows)[1], dict[int, Tensor](), list[RoomyLayer]()
     for group in padded_groups([len(row) for row in rows], body.max_tokens, PASS_COST):
         hidden, cache = body.step(*_left_padded([rows[row] for row in group]), None)
         states |= zip(group, hidden.clone(), strict=True)
-        layers = layers or [RoomyLayer(layer, *mask.shape, new_tokens) for layer in cache.layers]
+        layers = layers or [RoomyLayer(layer, len(rows), mask.shape[1], new_tokens) for layer in cache.layers]
         for layer, own in zip(layers, cache.layers, strict=True):
             layer.keys[group, :, -own.keys.shape[2] :] = own.keys
             layer.values[group, :, -own.keys.shape[2] :] = own.values
@@ -64,7 +64,7 @@ class RoomyLayer(DynamicLayer):
 
     def __init__(self, like: DynamicLayer, rows: int, tokens: int, room: int) -> None:
         super().__init__()
-        vars(self).update(vars(like))
+        self.__dict__.update(vars(like))
         self._stores = [x.new_empty(rows, x.shape[1], tokens + room, x.shape[3]) for x in (like.keys, like.values)]
         self._show(tokens)
         self.keys.zero_()  # Padding is masked, but must be finite.

@@ -10,7 +10,7 @@ from transformers.pytorch_utils import Conv1D
 from ppo_lightning.config.groups import AdapterSettings, LoraSettings, NoAdapter, PromptSettings
 from ppo_lightning.config.rewards import CombinedReward, ModelTerm
 from ppo_lightning.config.stages import PPOConfig, RewardConfig, SeparateCritic, StageConfig
-from ppo_lightning.models.adapters import DEFAULT_RANK
+from ppo_lightning.models.adapters import default_rank
 from ppo_lightning.models.blocks import blocks
 from ppo_lightning.models.head import KEPT_LOGITS, chunk_size
 from ppo_lightning.models.loading import TRAINING_BYTES, Placement
@@ -42,7 +42,7 @@ class Shape:
         ends = tuple(f".{name}" for name in adapter.target_modules or ()) or ""
         top = self.layers[-(adapter.layers or 0) :]
         sides = sum(sum(shape) for layer in top for name, shape in layer.items() if f".{name}".endswith(ends))
-        return sides * (adapter.r or DEFAULT_RANK)
+        return sides * (adapter.r or default_rank(self.width))
 
     def frozen_bytes(self, itemsize: int, quantization: str | None) -> float:
         return self.in_blocks * BYTES.get(str(quantization), itemsize) + (self.weights - self.in_blocks) * itemsize
