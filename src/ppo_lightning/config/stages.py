@@ -1,12 +1,12 @@
 """The whole config of each stage: all that its LightningModule and the DataModule need."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import field
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from ppo_lightning.config.base import Count, Natural, NonNegative, Positive, Share, flatten, kind_by_default, settings
+from ppo_lightning.config.base import Count, Natural, NonNegative, Positive, Share, kind_by_default, settings
 from ppo_lightning.config.groups import (
     AdapterSettings,
     DataSettings,
@@ -332,26 +332,3 @@ class PPOConfig(StageConfig):
 
 
 STAGE_CONFIGS: dict[str, type[StageConfig]] = {"sft": SFTConfig, "reward": RewardConfig, "ppo": PPOConfig}
-
-# These change only speed and rounding, or name files whose content is compared in their place.
-_FREE_TO_CHANGE = (
-    "hardware.",
-    "allow_changes",
-    "model.name",
-    "model.trust_remote_code",
-    "data.train",
-    "mix.train",
-    "sft.samples",
-    "reward_errors.",
-    "optim.max_skipped",
-)
-
-
-def algorithm_changes(saved: Mapping[str, Any], settings: Mapping[str, Any]) -> list[str]:
-    """Return the settings that would train differently from the `saved` ones."""
-    before, now = flatten(saved), flatten(settings)
-    return [
-        f"{key}={now.get(key)} (was {value})"
-        for key, value in before.items()
-        if now.get(key) != value and not key.startswith(_FREE_TO_CHANGE)
-    ]

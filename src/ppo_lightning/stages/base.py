@@ -15,7 +15,8 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor, nn
 from torchmetrics import Metric
 
-from ppo_lightning.config.stages import FORMAT_VERSION, StageConfig, algorithm_changes
+from ppo_lightning.config.changes import algorithm_changes
+from ppo_lightning.config.stages import FORMAT_VERSION, StageConfig
 from ppo_lightning.data.datamodule import DataModule
 from ppo_lightning.data.formatter import Formatter
 from ppo_lightning.errors import UserError

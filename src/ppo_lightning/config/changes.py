@@ -1,0 +1,29 @@
+"""Which differences between a checkpoint's settings and a run's would change the algorithm."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ppo_lightning.config.base import flatten
+
+# These change only speed and rounding, or name files whose content is compared in their place.
+_FREE_TO_CHANGE = (
+    "hardware.",
+    "allow_changes",
+    "model.name",
+    "model.trust_remote_code",
+    "data.train",
+    "mix.train",
+    "sft.samples",
+    "reward_errors.",
+    "optim.max_skipped",
+)
+
+
+def algorithm_changes(saved: Mapping[str, Any], settings: Mapping[str, Any]) -> list[str]:
+    """Return the settings that would train differently from the `saved` ones."""
+    before, now = flatten(saved), flatten(settings)
+    return [
+        f"{key}={now.get(key)} (was {value})"
+        for key, value in before.items()
+        if now.get(key) != value and not key.startswith(_FREE_TO_CHANGE)
+    ]
