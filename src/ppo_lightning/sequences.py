@@ -1,6 +1,6 @@
 """Token sequences, and how they are grouped into forward passes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from heapq import heappop, heappush
 from math import ceil
 from typing import NamedTuple
@@ -40,6 +40,30 @@ def packed_groups(lengths: Sequence[int], budget: int) -> list[list[int]]:
         tokens, rows = heappop(groups) if fits else (0, [])
         heappush(groups, (tokens + lengths[index], [*rows, index]))
     return [rows for _, rows in groups if rows]
+
+
+def sharing_groups(rows: Sequence[Sequence[int]], budget: int) -> list[list[int]]:
+    """Return indices in groups of rows that begin alike, and together fit `budget`. A longer row is alone.
+
+    A token that is shared counts as a quarter, since its keys and values are still copied.
+    """
+    groups, used = list[list[int]](), 0.0
+    for index, shared in in_sharing_order(rows):
+        used += len(rows[index]) - 0.75 * shared
+        if not groups or used > budget:
+            groups.append([])
+            used = len(rows[index])
+        groups[-1].append(index)
+    return groups
+
+
+def in_sharing_order(rows: Sequence[Sequence[int]]) -> Iterator[tuple[int, int]]:
+    """Yield each row's index, and how many of its first tokens it takes from the row before."""
+    before: tuple[int, ...] = ()
+    for row, index in sorted((tuple(row), index) for index, row in enumerate(rows)):
+        shared, before = shared_length(before, row), row
+        # Attention is slower with a shared beginning, so a BOS alone is not worth it.
+        yield index, shared if 16 * shared >= len(row) else 0
 
 
 def padded_groups(lengths: Sequence[int], budget: int, slack: int = 0) -> list[list[int]]:

@@ -144,3 +144,9 @@ def test_wide_model_gets_a_lower_rank_at_the_same_alpha(width, given, rank, alph
         outline = AutoModelForCausalLM.from_config(tiny.ARCHITECTURES["llama"](hidden_size=width))
     config = add_lora(outline, LoraSettings(r=given), "CAUSAL_LM").peft_config["default"]
     assert (config.r, config.lora_alpha) == (rank, alpha)
+
+
+def test_tuned_weights_are_not_rounded_by_the_dtype_of_frozen_ones(model):
+    policy = load_policy(locate(model()), placement(dtype=torch.bfloat16), NoAdapter())
+    stored = AutoModelForCausalLM.from_pretrained(model()).parameters()
+    assert all(map(torch.equal, policy.lm.parameters(), stored))

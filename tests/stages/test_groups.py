@@ -36,7 +36,7 @@ def test_rows_that_share_a_prompt_share_its_prefill_and_sample_as_they_would_alo
     alone = [sampler.sample([prompt], [seed])[0].tokens for prompt, seed in zip(prompts, seeds, strict=True)]
     sampler.policy.lm.get_input_embeddings().register_forward_hook(lambda _, x, __: fed.append(tuple(x[0].shape)))
     assert [done.tokens for done in sampler.sample(prompts, seeds)] == alone
-    assert fed[:2] == [(2, 3), (6, 1)]
+    assert fed[:2] == [(1, 2 * 3), (6, 1)]
 
 
 @pytest.mark.parametrize("term", ["reward", "loss"])

@@ -1,7 +1,7 @@
 """Running a causal transformer below its head: whole sequences without padding, or cached steps."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -11,11 +11,14 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
-from ppo_lightning.models.attention import LENGTHS
-from ppo_lightning.sequences import Tokens, packed_groups, padded_groups
+from ppo_lightning.models.attention import PACK
+from ppo_lightning.models.pack import Pack
+from ppo_lightning.sequences import Tokens, packed_groups, padded_groups, sharing_groups
 
 CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 """transformers 5.27 renamed the second to the first. State-space models use the third."""
+
+Rows = Sequence[Sequence[int]]
 
 
 class Body:
@@ -30,29 +33,41 @@ class Body:
         self.prefix: nn.Embedding | None = None
         """A soft prompt. Its tokens have the ids from minus its length to -1."""
         self._context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or max_tokens
-        self._takes_lengths = any(argument.kind is argument.VAR_KEYWORD for argument in arguments.values())
-        self.packs = self.has_plain_cache = False
+        self.packs = self.has_plain_cache = self._takes_trees = False
 
     @torch.no_grad()
     def try_fast_paths(self) -> None:
         if self._takes_positions:
-            self.packs = self._packing_is_exact()
+            self.packs = self._is_exact(self._end_to_end, [[1, 1], [0, 1], [1, 0]])
             one = torch.ones(1, 1, dtype=torch.long, device=self.model.device)
             _, cache = self.step(one, one, None)
             is_plain = (
                 type(layer) is DynamicLayer and layer.get_seq_length() == 1 for layer in getattr(cache, "layers", ())
             )
             self.has_plain_cache = type(cache) is DynamicCache and all(is_plain)
+            # A mask of ours would take the place of a sliding window, which shows in the kind of cache.
+            if self.has_plain_cache and self.model.is_backend_compatible():
+                is_sdpa = self.model.config._attn_implementation == "sdpa"
+                self._takes_trees = is_sdpa and self._is_exact(self._as_tree, [[1, 0, 0], [1, 0, 1], [1, 1, 0]])
+
+    @property
+    def shares(self) -> bool:
+        """Whether rows that begin alike can go through as one `Pack`."""
+        return self.packs and self.has_plain_cache and self._takes_trees
 
     def prefixed(self, ids: Sequence[int]) -> Sequence[int]:
         return ids if self.prefix is None else [*range(-self.prefix.num_embeddings, 0), *ids]
 
     def micro_batches(self, sequences: Sequence[Tokens]) -> list[list[int]]:
         """Return the rows that go through `states` together."""
-        lengths = [len(self.prefixed(sequence.ids)) - 1 for sequence in sequences]
-        if self.packs:
-            return packed_groups(lengths, min(self.max_tokens, self._context))
-        return padded_groups(lengths, self.max_tokens)
+        return self.groups([self.prefixed(sequence.ids[:-1]) for sequence in sequences])
+
+    def groups(self, rows: Rows) -> list[list[int]]:
+        """Return the rows that go through `hidden` together."""
+        lengths, budget = [len(row) for row in rows], min(self.max_tokens, self._context)
+        if self.shares:
+            return sharing_groups(rows, budget)
+        return packed_groups(lengths, budget) if self.packs else padded_groups(lengths, self.max_tokens)
 
     def states(self, sequences: Sequence[Tokens]) -> Tensor:
         """Return the hidden states from which the tokens in the sequences' spans are predicted: [tokens, width]."""
@@ -64,9 +79,16 @@ class Body:
             places += [place for start, end in sequence.spans for place in range(offset + start, offset + end)]
         return self.hidden(rows)[places]
 
-    def hidden(self, rows: Sequence[Sequence[int]]) -> Tensor:
+    def hidden(self, rows: Rows) -> Tensor:
         """Return the hidden states of all tokens of `rows`, end to end: [tokens, width]."""
-        return self._packed(rows) if self.packs else self._padded(rows)
+        return self._as_tree(rows) if self.shares else self._end_to_end(rows) if self.packs else self._padded(rows)
+
+    def feed(self, pack: Pack, use_cache: bool = False) -> tuple[Tensor, Any]:
+        """Return the hidden states of the pack's tokens, [tokens, width], and if asked their cache."""
+        ids, positions = (torch.tensor([values], device=self.model.device) for values in (pack.ids, pack.positions))
+        inputs = {**self._inputs(ids), "position_ids": positions, "attention_mask": pack.mask, PACK: pack}
+        output = self.model(**inputs, use_cache=use_cache)
+        return output.last_hidden_state[0], _cache_of(output) if use_cache else None
 
     def step(self, ids: Tensor, mask: Tensor, cache: Any) -> tuple[Tensor, Any]:
         """Feed `ids` [rows, new] after `cache`. Return the last hidden states [rows, width], and the longer cache.
@@ -77,7 +99,7 @@ class Body:
         if self._takes_positions:
             inputs["position_ids"] = (mask.cumsum(1)[:, -ids.shape[1] :] - 1).clamp(min=0)
         output = self.model(**inputs, use_cache=True)
-        return output.last_hidden_state[:, -1], next(output[name] for name in CACHE_NAMES if name in output)
+        return output.last_hidden_state[:, -1], _cache_of(output)
 
     def _inputs(self, ids: Tensor) -> dict[str, Tensor]:
         # peft's own forward pass would drop the positions, and put the soft prompt before every cached step.
@@ -87,23 +109,31 @@ class Body:
         soft = self.prefix(ids.clamp(max=-1) + self.prefix.num_embeddings).to(words.dtype)
         return {"inputs_embeds": soft.where(ids[..., None] < 0, words)}
 
-    def _packed(self, rows: Sequence[Sequence[int]]) -> Tensor:
+    def _as_tree(self, rows: Rows) -> Tensor:
+        pack = Pack(rows, self.model.device)
+        places = torch.tensor([place for row in pack.places for place in row], device=pack.device)
+        return self.feed(pack)[0].index_select(0, places)  # Plain indexing adds gradients up in no fixed order.
+
+    def _end_to_end(self, rows: Rows) -> Tensor:
         # transformers keeps sequences apart where positions restart, but only with no mask and no cache.
         ids = torch.tensor([[token for row in rows for token in row]], device=self.model.device)
         positions = torch.cat([torch.arange(len(row)) for row in rows])[None].to(ids.device)
-        lengths = {LENGTHS: [len(row) for row in rows]} if self._takes_lengths and ids.is_cpu else {}
-        return self.model(**self._inputs(ids), **lengths, position_ids=positions, use_cache=False).last_hidden_state[0]
+        return self.model(**self._inputs(ids), position_ids=positions, use_cache=False).last_hidden_state[0]
 
-    def _padded(self, rows: Sequence[Sequence[int]]) -> Tensor:
+    def _padded(self, rows: Rows) -> Tensor:
         # Padding on the right needs no mask: no real token looks that way.
         ids = pad_sequence([torch.tensor(list(row)) for row in rows], batch_first=True).to(self.model.device)
         hidden = self.model(**self._inputs(ids), use_cache=False).last_hidden_state
         return torch.cat([states[: len(row)] for states, row in zip(hidden, rows, strict=True)])
 
-    def _packing_is_exact(self) -> bool:
-        """Try it, since an architecture that ignores the borders between packed sequences does so silently."""
-        row = [1, 0]
+    def _is_exact(self, hidden: Callable[[Rows], Tensor], rows: Rows) -> bool:
+        """Try the last of three rows after each of the others, since a model that mixes rows up does so silently."""
+        *others, row = rows
         alone = self._padded([row]).float()
-        first, second = (self._packed([before, row])[-len(row) :].float() for before in ([1, 1], [0, 1]))
+        first, second = (hidden([other, row])[-len(row) :].float() for other in others)
         size = alone.abs().max()
         return bool((first - second).abs().max() <= 1e-6 * size and (first - alone).abs().max() <= 0.05 * size)
+
+
+def _cache_of(output: Any) -> Any:
+    return next((output[name] for name in CACHE_NAMES if name in output), None)

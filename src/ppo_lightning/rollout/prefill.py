@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers.cache_utils import DynamicLayer
 
 from ppo_lightning.models.body import Body
-from ppo_lightning.sequences import PASS_COST, padded_groups
+from ppo_lightning.models.pack import Pack
 
 
 class Prefilled(NamedTuple):
@@ -23,8 +23,11 @@ class Prefilled(NamedTuple):
 def prefill(body: Body, prompts: Sequence[Sequence[int]], new_tokens: int, device: torch.device) -> Prefilled:
     """Feed each distinct prompt once, however many rows share it."""
     numbers = {prompt: number for number, prompt in enumerate(dict.fromkeys(map(tuple, prompts)))}
-    rows = [torch.tensor(body.prefixed(list(prompt)), device=device) for prompt in numbers]
-    hidden, mask, cache = _by_length(body, rows, new_tokens) if body.has_plain_cache else _in_slices(body, rows)
+    rows = [body.prefixed(prompt) for prompt in numbers]
+    ids = pad_sequence([torch.tensor(row) for row in rows], batch_first=True, padding_side="left").to(device)
+    starts = torch.tensor([ids.shape[1] - len(row) for row in rows], device=device)
+    mask = (torch.arange(ids.shape[1], device=device) >= starts[:, None]).long()
+    hidden, cache = _in_packs(body, rows, new_tokens) if body.shares else _in_slices(body, ids, mask, new_tokens)
     if len(rows) == len(prompts):
         return Prefilled(hidden, mask, cache)
     copies = torch.tensor([numbers[tuple(prompt)] for prompt in prompts], device=device)
@@ -32,31 +35,33 @@ def prefill(body: Body, prompts: Sequence[Sequence[int]], new_tokens: int, devic
     return Prefilled(hidden[copies], mask[copies], cache)
 
 
-def _by_length(body: Body, rows: list[Tensor], new_tokens: int) -> Prefilled:
-    """Feed prompts of like length together, and line their keys and values up in a cache with room to grow."""
-    mask, states, layers = _left_padded(rows)[1], dict[int, Tensor](), list[RoomyLayer]()
-    for group in padded_groups([len(row) for row in rows], body.max_tokens, PASS_COST):
-        hidden, cache = body.step(*_left_padded([rows[row] for row in group]), None)
-        states |= zip(group, hidden.clone(), strict=True)
-        layers = layers or [RoomyLayer(layer, len(rows), mask.shape[1], new_tokens) for layer in cache.layers]
+def _in_packs(body: Body, rows: Sequence[Sequence[int]], new_tokens: int) -> tuple[Tensor, Any]:
+    """Feed prompts without padding, and line their keys and values up in a cache with room to grow."""
+    longest, states, layers = max(map(len, rows)), dict[int, Tensor](), list[RoomyLayer]()
+    for group in body.groups(rows):
+        pack = Pack([rows[row] for row in group], body.model.device)
+        hidden, cache = body.feed(pack, use_cache=True)
+        # The padding, which is masked, takes copies of the pack's first token.
+        places = torch.tensor([[0] * (longest - len(own)) + own for own in pack.places], device=pack.device)
+        states |= zip(group, hidden[places[:, -1]], strict=True)
+        layers = layers or [RoomyLayer(layer, len(rows), longest, new_tokens) for layer in cache.layers]
         for layer, own in zip(layers, cache.layers, strict=True):
-            layer.keys[group, :, -own.keys.shape[2] :] = own.keys
-            layer.values[group, :, -own.keys.shape[2] :] = own.values
+            layer.keys[group] = own.keys[0, :, places].transpose(0, 1)
+            layer.values[group] = own.values[0, :, places].transpose(0, 1)
     cache.layers = layers
-    return Prefilled(torch.stack([states[row] for row in range(len(rows))]), mask, cache)
+    return torch.stack([states[row] for row in range(len(rows))]), cache
 
 
-def _in_slices(body: Body, rows: list[Tensor]) -> Prefilled:
+def _in_slices(body: Body, ids: Tensor, mask: Tensor, new_tokens: int) -> tuple[Tensor, Any]:
     """The plain way, which suits any cache: all rows together, in slices within the token budget."""
-    (ids, mask), width, cache = _left_padded(rows), max(body.max_tokens // len(rows), 1), None
+    width = max(body.max_tokens // len(ids), 1)
+    cache: Any = None
     for start in range(0, ids.shape[1], width):
         hidden, cache = body.step(ids[:, start : start + width], mask[:, : start + width], cache)
-    return Prefilled(hidden, mask, cache)
-
-
-def _left_padded(rows: list[Tensor]) -> tuple[Tensor, Tensor]:
-    ones = [torch.ones_like(row) for row in rows]
-    return pad_sequence(rows, True, padding_side="left"), pad_sequence(ones, True, padding_side="left")
+    for number, layer in enumerate(cache.layers if body.has_plain_cache else ()):
+        cache.layers[number] = RoomyLayer(layer, len(ids), 0, ids.shape[1] + new_tokens)
+        cache.layers[number].update(layer.keys, layer.values)
+    return hidden, cache
 
 
 class RoomyLayer(DynamicLayer):
@@ -67,8 +72,6 @@ class RoomyLayer(DynamicLayer):
         self.__dict__.update(vars(like))
         self._stores = [x.new_empty(rows, x.shape[1], tokens + room, x.shape[3]) for x in (like.keys, like.values)]
         self._show(tokens)
-        self.keys.zero_()  # Padding is masked, but must be finite.
-        self.values.zero_()
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         start = self.keys.shape[2]

@@ -1,0 +1,65 @@
+"""Rows that begin alike, computed together."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers import AutoModelForCausalLM
+
+from ppo_lightning.config.groups import NoAdapter
+from ppo_lightning.models.pack import Pack
+from ppo_lightning.models.policy import load_policy
+from ppo_lightning.pretrained import locate
+from ppo_lightning.sequences import Tokens, sharing_groups
+from tests.helpers import placement, sampler_for
+from tests.models.test_scoring import by_hand
+
+ROWS = st.lists(st.lists(st.integers(0, 1), min_size=1, max_size=24), min_size=1, max_size=8)
+SYSTEM = [*range(20, 32)]
+PROMPTS = [[*SYSTEM, 5, 6], [*SYSTEM, 5, 7, 8], [*SYSTEM, 5, 6], [9, 9], SYSTEM, [*SYSTEM, 5, 6]]
+
+
+@given(ROWS)
+def test_each_token_of_a_pack_sees_exactly_its_own_row_so_far(rows):
+    pack = Pack(rows, torch.device("cpu"))
+    mask = torch.ones(len(pack.ids), len(pack.ids)).tril() if pack.mask is None else pack.mask[0, 0]
+    for row, places in zip(rows, pack.places, strict=True):
+        assert [(pack.positions[place], pack.ids[place]) for place in places] == [*enumerate(row)]
+        for position, place in enumerate(places):
+            assert mask[place].nonzero()[:, 0].tolist() == places[: position + 1]
+
+
+@given(ROWS, st.integers(1, 60))
+def test_sharing_groups_hold_each_row_once_within_the_budget(rows, budget):
+    groups = sharing_groups(rows, budget)
+    assert sorted(row for group in groups for row in group) == [*range(len(rows))]
+    for group in groups:
+        assert len(group) == 1 or len(Pack([rows[row] for row in group], torch.device("cpu")).ids) <= budget
+
+
+@pytest.mark.parametrize(
+    ("architecture", "shares"),
+    [("gpt2", True), ("llama", True), ("opt", True), ("phi", True), ("gemma2", False), ("gpt_neo", False)],
+)
+def test_rows_that_begin_alike_get_the_logprobs_and_gradients_of_each_alone(model, architecture, shares):
+    policy = load_policy(locate(model(architecture)), placement(), NoAdapter())
+    lm = AutoModelForCausalLM.from_pretrained(model(architecture))
+    sequences = [
+        Tokens.join(*row) for row in zip(PROMPTS, ([1, 2, 3], [4], [1, 2, 4, 4], [7], [5], [1, 2, 3]), strict=True)
+    ]
+    assert policy.body.shares == shares
+    ours, theirs = policy(sequences).logprobs, by_hand(lm, sequences)[0]
+    torch.testing.assert_close(ours, theirs, atol=2e-5, rtol=0)
+    for logprobs in (ours, theirs):
+        (logprobs @ torch.linspace(-1, 2, len(logprobs))).backward()
+    for mine, own in zip(policy.lm.parameters(), lm.parameters(), strict=True):
+        torch.testing.assert_close(mine.grad, own.grad, atol=3e-4, rtol=1e-3)
+
+
+def test_a_shared_beginning_is_fed_once_and_changes_no_sample(model):
+    sampler, fed = sampler_for(model("llama"), max_new_tokens=5), []
+    alone = [sampler.sample([prompt], [seed])[0] for seed, prompt in enumerate(PROMPTS)]
+    sampler.policy.lm.get_input_embeddings().register_forward_hook(lambda _, ids, __: fed.append(ids[0].numel()))
+    for together, single in zip(sampler.sample(PROMPTS, range(6)), alone, strict=True):
+        assert together.tokens == single.tokens and together.logprobs == pytest.approx(single.logprobs, abs=1e-4)
+    assert fed[0] == len(SYSTEM) + len([5, 6, 7, 8, 9, 9])
