@@ -22,7 +22,7 @@ from shapes import SHAPES, prompts, write_model, write_outline
 from ppo_lightning import PPOConfig
 from ppo_lightning.pretrained import locate
 from ppo_lightning.stages.memory import estimate_memory
-from ppo_lightning.stages.setting import stage_placement
+from ppo_lightning.stages.placement import stage_placement
 
 LORA, FULL = {"kind": "lora"}, {"kind": "none"}
 WAYS = {

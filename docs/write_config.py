@@ -8,7 +8,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
-from ppo_lightning.config import commands, groups, rewards, run, stages
+from ppo_lightning.config import commands, groups, ppo, rewards, run, stages
 
 PAGE = Path(__file__).with_name("config.md")
 INTRODUCTION = """# Settings
@@ -42,7 +42,7 @@ SHARED = {
 }
 BY_KIND = {
     "adapter": [groups.NoAdapter, groups.LoraSettings, groups.PromptSettings],
-    "critic": [stages.SharedCritic, stages.SeparateCritic],
+    "critic": [ppo.SharedCritic, ppo.SeparateCritic],
     "reward": [*get_args(rewards.TermSettings), rewards.CombinedReward],
 }
 

@@ -67,3 +67,7 @@ class Signalled(AtTheThirdStep):
 class FillsTheDisk(AtTheThirdStep):
     def act(self):
         resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, resource.RLIM_INFINITY))
+
+
+def only_cats(prompts):
+    return [2.0 if "cat" in prompt else None for prompt in prompts]

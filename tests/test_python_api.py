@@ -67,3 +67,11 @@ def test_sft_takes_a_loaded_model_and_lists_of_messages(model):
 def test_trainer_setting_that_would_break_the_algorithm_is_refused(model, prompts, options, reason):
     with pytest.raises(Exception, match=reason):
         fit(ppo_module(model(), prompts), 1, **options)
+
+
+def test_a_class_is_a_reward_as_it_is_on_the_command_line(model, prompts):
+    class Seven:
+        def __call__(self, completions):
+            return [7] * len(completions)
+
+    assert fit(ppo_module(model(), prompts, Seven), 1).column("reward/mean") == [7]

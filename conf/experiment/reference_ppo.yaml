@@ -5,8 +5,10 @@ defaults:
   - override /adapter: lora
   - override /model: glm4
   - override /data: reference_answers
-  - override /reward: reference
+  - override /reward: simhash
 
+reward:
+  column: output
 hardware:
   activation_checkpointing: true
 sampling:

@@ -23,10 +23,14 @@ def as_it_was(name: str, export: str) -> str:
     record, folder = Path(export, ORIGINS_FILE), Path(name)
     if not (record.is_file() and folder.is_dir() and (digest := json.loads(record.read_bytes()).get(name))):
         return name
-    for candidate in (folder, *folder.parent.glob(f"{folder.name}_step_*")):
+    for candidate in (folder, *earlier_models(folder)):
         if folder_digest(candidate) == digest:
             return str(candidate)
     raise UserError(f"{name} has other weights than {export} was trained over. Put the earlier ones back.")
+
+
+def earlier_models(folder: Path) -> list[Path]:
+    return sorted(folder.parent.glob(f"{folder.name}_step_*"))
 
 
 def folder_digest(folder: Path) -> str:

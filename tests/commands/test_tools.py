@@ -2,6 +2,7 @@
 
 import io
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -150,10 +151,28 @@ def test_run_exports_wherever_its_frozen_weights_were_rounded_and_without_the_me
 ):
     with monkeypatch.context() as on_a_gpu:
         half = Placement(torch.device("cpu"), torch.float16, 512)
-        on_a_gpu.setattr("ppo_lightning.stages.setting.stage_placement", lambda *_: half)
+        on_a_gpu.setattr("ppo_lightning.stages.placement.stage_placement", lambda *_: half)
         command("train", *ppo_job, "critic=separate", "max_steps=1", "output_dir=half")
     command("train", *ppo_job, "adapter=none", "max_steps=1", "output_dir=full")
     monkeypatch.setattr(Placement, "memory", Path("full/model/model.safetensors").stat().st_size * 1.1)
     for run in ("half", "full"):
         command("export", f"run={run}")
         assert Path(run, "export/model.safetensors").exists()
+
+
+def test_evaluate_leaves_unjudged_rows_out_of_a_term_and_covers_errors_as_the_run_does(command, ppo_job, prompts):
+    command("train", *ppo_job, "output_dir=run", "max_steps=1", f"data.val={prompts}", "reward_errors.score=-3")
+    terms = [f"+reward.terms.{name}={{kind:function,function:'{REWARDS}:{name}'}}" for name in ("only_cats", "raises")]
+    command("evaluate", "run=run", "reward=sum", *terms)
+    metrics = json.loads(Path("run/evaluation/evaluation.json").read_text())["metrics"]
+    assert metrics["reward/terms/only_cats"]["run"] == {"value": 2, "low": 2, "high": 2}
+    assert metrics["reward/terms/raises"]["run"]["value"] == -3
+    assert sum("reward/terms/only_cats" in row["run"] for row in read_jsonl("run/evaluation/samples.jsonl")) == 1
+
+
+def test_card_of_a_run_whose_base_has_moved_holds_no_path(command, ppo_job, model):
+    shutil.copytree(model(), "base")
+    command("train", *ppo_job, "model.name=base", "output_dir=run", "max_steps=1")
+    Path("base").rename("moved")
+    command("export", "run=run", "base=moved")
+    assert str(Path.cwd()) not in Path("run/export/README.md").read_text()

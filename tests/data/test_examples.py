@@ -10,7 +10,7 @@ from ppo_lightning.data.examples import prompt_examples, reward_examples
 from ppo_lightning.data.layouts import Record
 from ppo_lightning.data.order import Order
 from ppo_lightning.data.rows import Row
-from ppo_lightning.data.supervised import sft_examples
+from ppo_lightning.data.sft import sft_examples
 from tests.data.test_layouts import turns
 from tests.helpers import formatter_for, write_jsonl
 

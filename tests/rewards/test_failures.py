@@ -2,7 +2,7 @@
 
 import pytest
 
-from ppo_lightning.config.stages import RewardErrorSettings
+from ppo_lightning.config.rewards import RewardErrorSettings
 from ppo_lightning.data.layouts import Record
 from ppo_lightning.data.rows import Row
 from ppo_lightning.errors import UserError

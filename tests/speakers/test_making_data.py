@@ -8,7 +8,7 @@ from threading import Barrier
 import pytest
 
 from ppo_lightning.config.groups import Rubric
-from ppo_lightning.speakers.grading import read_score
+from ppo_lightning.speakers.grading import score_in
 from ppo_lightning.speakers.speaker import Journal
 from tests.helpers import read_jsonl, snapshot, write_jsonl
 
@@ -55,7 +55,7 @@ def job(server, tmp_path):
     ],
 )
 def test_only_a_clear_score_is_read(reply, score):
-    assert read_score(reply, Rubric()) == score
+    assert score_in(reply, Rubric()) == score
 
 
 def test_label_scores_only_what_lacks_a_score_and_leaves_unclear_replies_unscored(command, server, job):

@@ -81,6 +81,11 @@ def test_resuming_an_sft_run_does_not_change_the_runs_over_it(command, model, pp
     assert kl == pytest.approx(0, abs=1e-4)
     warned = command("train", *ppo_job, "model.name=sft", "data.chat_template=true", "max_steps=1").err
     assert "was trained with data.chat_template=false" in warned
+    command("export", "run=ppo")
+    torch.testing.assert_close(logprobs("ppo/export"), before, atol=1e-4, rtol=0)
+    command("train", "resume=ppo", "max_steps=2", "output_dir=longer")
+    torch.testing.assert_close(logprobs("longer"), before, atol=1e-4, rtol=0)
+    assert "was trained with" in command("generate", "run=sft", f"data.train={prompts}", "data.chat_template=true").err
     Path("sft/model_step_1").rename("elsewhere")
     assert "has other weights" in command("generate", "run=ppo", f"data.train={prompts}", fails=True).err
 

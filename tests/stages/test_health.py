@@ -71,3 +71,13 @@ def test_sampler_that_draws_from_another_distribution_makes_kl_negative(warnings
 
 def test_healthy_run_has_no_warning(warnings_of):
     assert warnings_of(steps=55, new_tokens=4, lr=1e-3, coef=0.2) == ""
+
+
+@pytest.mark.parametrize(("precision", "warns"), [("32-true", True), ("bf16-mixed", False)])
+def test_a_small_gap_to_the_sampler_is_a_fault_only_in_float32(model, prompts, precision, warns):
+    class Widens(Callback):
+        def on_train_batch_end(self, trainer, module, outputs, *_):
+            outputs["metrics"]["policy/first_log_ratio"] = 0.2
+
+    fit(ppo_module(model(), prompts), 1, precision, callbacks=[Widens(), health := Health(8)])
+    assert bool(health.warned) == warns

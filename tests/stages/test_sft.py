@@ -83,3 +83,8 @@ def test_supervised_run_with_dropout_resumes_bit_for_bit_across_an_epoch(command
     command("train", *job, "output_dir=parts", "max_epochs=2", "resume=auto")
     weights = [checkpoint(run)["state_dict"] for run in ("parts", "whole")]
     torch.testing.assert_close(*weights, atol=0, rtol=0)
+
+
+def test_samples_that_leave_no_room_for_a_prompt_are_refused(command, model):
+    job = ["stage=sft", f"model.name={model()}", "sampling.max_new_tokens=200"]
+    assert "leaves no room for a prompt" in command("train", *job, fails=True).err

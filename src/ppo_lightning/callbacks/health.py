@@ -31,7 +31,8 @@ class Health(Callback):
             return  # What is not finite is not reported.
         self.first = [*self.first, outputs["metrics"]][: self.first_steps]
         self.latest = [*self.latest, outputs["metrics"]][-max(self.latest_steps, CRITIC_STEPS) :]
-        faults = [*self._in_the_setup(trainer.global_step, module.policy.is_float32), *self._in_the_policy()]
+        is_float32 = module.policy.is_float32 and trainer.precision == "32-true"  # Autocast has ended by now.
+        faults = [*self._in_the_setup(trainer.global_step, is_float32), *self._in_the_policy()]
         for name, advice in faults:
             if name not in self.warned:
                 self.warned.add(name)
@@ -55,8 +56,8 @@ class Health(Callback):
         if len(explained) == CRITIC_STEPS and max(explained[CRITIC_STEPS // 2 :]) < 0.02:
             yield (
                 "the critic explains nothing",
-                "Advantages are then mostly noise. Set ppo.scale_reward=true, change critic.lr, or use "
-                "ppo.advantage=rloo, which needs no critic.",
+                "Advantages are then mostly noise. Set ppo.scale_reward=true, change the critic's learning rate, or "
+                "use ppo.advantage=rloo, which needs no critic.",
             )
 
     def _in_the_policy(self) -> Iterator[tuple[str, str]]:

@@ -30,7 +30,8 @@ def _evaluate(values: Values, given: list[str]) -> None:
     trained = folder.read_config()
     if trained["stage"] == "reward":
         raise UserError(f"{folder.path} is a reward model, whose figures are in summary.json. Give an SFT or PPO run.")
-    config = parse_tool(EvaluateConfig, over_run(trained, values, given, INHERITED), given)
+    inherited = (*INHERITED, *trained.keys() & {"reward_errors"})
+    config = parse_tool(EvaluateConfig, over_run(trained, values, given, inherited), given)
     output = new_path(config.output_dir, folder.path / "evaluation", "output_dir")
 
     from ppo_lightning.commands.devices import inference_placement

@@ -16,7 +16,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-ROWS_AT_ONCE = 256
+BATCHES_AT_ONCE = 4
+"""The sampler sorts this many by length."""
 
 
 def main() -> None:
@@ -29,6 +30,7 @@ def _generate(values: Values, given: list[str]) -> None:
     output = new_data_file(config.output, config.data.train, "generated")
 
     from ppo_lightning.commands.devices import inference_placement
+    from ppo_lightning.commands.preflight import warn_of_another_format
     from ppo_lightning.data.source import DataReader
     from ppo_lightning.models.policy import load_policy
     from ppo_lightning.pretrained import locate_model
@@ -40,6 +42,7 @@ def _generate(values: Values, given: list[str]) -> None:
         (record.row, examples[0].item.ids if examples else None) for record, examples in reader.examples("data.train")
     ]
     log.info("%s", reader.accounts[0])
+    warn_of_another_format(config.model.name, reader.formatter.format)
     if taken := next((row for row, _ in read if config.column in row.fields), None):
         raise taken.error(f"there is a column {config.column} already. Set column to another name.")
     policy = load_policy(source, inference_placement(config.model, config.hardware))
@@ -53,9 +56,10 @@ def _completions(sampler: "Sampler", prompts: list[Any], seed: int) -> Iterator[
     """Yield each prompt's completion, and None for a row that was dropped."""
     from tqdm import tqdm
 
+    size = BATCHES_AT_ONCE * sampler.max_rows
     with tqdm(total=len(prompts), unit=" rows", delay=2, leave=False) as bar:
-        for first in range(0, len(prompts), ROWS_AT_ONCE):
-            rows = range(first, min(first + ROWS_AT_ONCE, len(prompts)))
+        for first in range(0, len(prompts), size):
+            rows = range(first, min(first + size, len(prompts)))
             kept = [row for row in rows if prompts[row]]
             done = sampler.sample([prompts[row] for row in kept], [derive_seed(seed, "generate", row) for row in kept])
             texts = {row: completion.text for row, completion in zip(kept, done, strict=True)}

@@ -17,7 +17,7 @@ from ppo_lightning.data.formatter import TextFormat
 from ppo_lightning.errors import UserError
 from ppo_lightning.pretrained import locate_model
 from ppo_lightning.stages.memory import cures, estimate_memory
-from ppo_lightning.stages.setting import stage_placement
+from ppo_lightning.stages.placement import stage_placement
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ def check_before_loading(
     if run.validation.patience and not data.split.val:
         raise UserError("validation.patience needs something to validate on. Raise data.val_size, or remove it.")
     if config.stage != "reward":
-        _warn_of_another_format(config, data.formatter.format)
+        warn_of_another_format(config.model.name, data.formatter.format)
     elif not data.split.val:
         log.warning("Without validation, no mean and deviation are recorded. In PPO, set ppo.scale_reward=true.")
     if cluster.rank != 0:
@@ -63,15 +63,15 @@ def _check_disk(folder: RunFolder, checkpoint: float, keep: int) -> None:
         log.warning("%s, where the run will write %d. Free some space, or lower checkpoint.keep.", room, copies)
 
 
-def _warn_of_another_format(config: StageConfig, now: TextFormat) -> None:
-    if not (earlier := RunFolder(config.model.name).last).is_file():
+def warn_of_another_format(model: str, now: TextFormat) -> None:
+    if not (earlier := RunFolder(model).last).is_file():
         return
     before = TextFormat(**read_checkpoint(earlier)["text_format"])
     changes = [f"data.chat_template={str(before.chat).lower()}"] * (before.chat != now.chat)
     changes += ["a data.template"] * bool(before.template and not now.template)
     if changes:
         log.warning(
-            "%s was trained with %s, and this run formats its prompts otherwise. Set the same, unless that is meant.",
-            config.model.name,
+            "%s was trained with %s, and its prompts are now formatted otherwise. Set the same, unless that is meant.",
+            model,
             " and ".join(changes),
         )

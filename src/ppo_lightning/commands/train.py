@@ -46,7 +46,7 @@ def _train(values: Values, given: list[str]) -> dict[str, Any] | None:
     config = stage_config(values, given)
     make_paths_absolute(config)
 
-    from ppo_lightning.commands.training import train  # Only now, since torch takes seconds to import.
+    from ppo_lightning.commands.run import train  # Only now, since torch takes seconds to import.
 
     path = Path(HydraConfig.get().runtime.output_dir)
     folder = RunFolder(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)

@@ -1,20 +1,23 @@
 """Which differences between a checkpoint's settings and a run's would change the algorithm."""
 
 from collections.abc import Mapping
+from fnmatch import fnmatchcase
 from typing import Any
 
 from ppo_lightning.config.base import flatten
 
 # These change only speed and rounding, or name files whose content is compared in their place.
 _FREE_TO_CHANGE = (
-    "hardware.",
+    "hardware.*",
     "allow_changes",
     "model.name",
     "model.trust_remote_code",
     "data.train",
+    "data.val",
+    "critic.name",
     "mix.train",
     "sft.samples",
-    "reward_errors.",
+    "reward_errors.*",
     "optim.max_skipped",
 )
 
@@ -25,5 +28,5 @@ def algorithm_changes(saved: Mapping[str, Any], settings: Mapping[str, Any]) -> 
     return [
         f"{key}={now.get(key)} (was {value})"
         for key, value in before.items()
-        if now.get(key) != value and not key.startswith(_FREE_TO_CHANGE)
+        if now.get(key) != value and not any(fnmatchcase(key, pattern) for pattern in _FREE_TO_CHANGE)
     ]

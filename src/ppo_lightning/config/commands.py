@@ -12,7 +12,7 @@ from ppo_lightning.config.groups import (
     Rubric,
     SamplingSettings,
 )
-from ppo_lightning.config.rewards import RewardSettings
+from ppo_lightning.config.rewards import RewardErrorSettings, RewardSettings
 
 
 @settings
@@ -100,6 +100,7 @@ class EvaluateConfig(SamplingCommand):
     """The folder of an SFT or PPO run."""
     data: DataSettings = field(default_factory=DataSettings)
     reward: RewardSettings | None = None
+    reward_errors: RewardErrorSettings = field(default_factory=RewardErrorSettings)
     samples: Count = 1
     """Completions for each prompt and model."""
     output_dir: str | None = None

@@ -135,7 +135,7 @@ class HardwareSettings:
     precision: Literal["auto", "32-true", "bf16-mixed", "16-mixed"] = "auto"
     """Lightning's precision; `fp32`, `bf16` and `fp16` are short for these. `auto` is mixed on CUDA, else fp32."""
     max_tokens: Count | None = None
-    """Tokens in a forward pass; a longer sequence runs alone. `null` is 512 on a CPU and 4096 on a GPU."""
+    """Tokens in a forward pass; a longer sequence runs alone. `null` is 1024 on a CPU and 4096 on a GPU."""
     max_rows: Count = 64
     """Completions decoded at once, which bounds the KV cache."""
     activation_checkpointing: bool = False

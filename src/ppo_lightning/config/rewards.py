@@ -6,18 +6,18 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from ppo_lightning.config.base import Count, NonNegative, Positive, settings
+from ppo_lightning.config.base import Count, Natural, NonNegative, Positive, settings
 from ppo_lightning.config.groups import EndpointSettings, Quantization, Rubric, Strings
 
 
 @settings
-class Term:
+class Weighted:
     weight: float = 1.0
     """Multiplies the reward."""
 
 
 @settings
-class ModelTerm(Term):
+class ModelTerm(Weighted):
     name: str
     """The model's Hub id or folder."""
     quantization: Quantization = None
@@ -89,7 +89,7 @@ class FluencyReward(ModelTerm):
 
 
 @settings
-class ColumnTerm(Term):
+class ColumnTerm(Weighted):
     column: str
     """The column that holds the reference. Dots reach nested fields, and a list's items are joined by spaces."""
 
@@ -133,7 +133,7 @@ class NumberReward(ColumnTerm):
 
 
 @settings
-class LengthReward(Term):
+class LengthReward(Weighted):
     kind: Literal["length"] = "length"
     """The completion's length. A negative weight makes it a penalty."""
     unit: Literal["words", "characters"] = "words"
@@ -143,7 +143,7 @@ class LengthReward(Term):
 
 
 @settings
-class RegexReward(Term):
+class RegexReward(Weighted):
     kind: Literal["regex"] = "regex"
     """1 if a regular expression is found in the completion, else 0."""
     pattern: str
@@ -159,7 +159,7 @@ class RegexReward(Term):
 
 
 @settings
-class DigitsReward(Term):
+class DigitsReward(Weighted):
     kind: Literal["digits"] = "digits"
     """The share of the completion's words that are integers and keep to a rule, up to the first that breaks it."""
     direction: Literal["increasing", "decreasing"] = "increasing"
@@ -187,7 +187,7 @@ class JudgeReward(ModelTerm):
 
 
 @settings
-class FunctionReward(Term):
+class FunctionReward(Weighted):
     kind: Literal["function"] = "function"
     """The user's own function, or class with `__call__`."""
     function: str | None = None
@@ -226,7 +226,15 @@ class CombinedReward:
     baseline: float = 0.0
     """Is subtracted from the result."""
     empty_score: float | None = None
-    """The whole reward of an empty completion. `null` scores it like any other."""
+    """The whole reward of an empty completion. It is never standardised. `null` scores it like any other."""
 
 
 RewardSettings = Annotated[TermSettings | CombinedReward, Field(discriminator="kind")]
+
+
+@settings
+class RewardErrorSettings:
+    retries: Natural = 0
+    """Further tries, with growing pauses, for rows on which a reward raised or gave no finite number."""
+    score: float | None = None
+    """What such a row then gets from that reward. `null` stops the run, which can be resumed."""

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import field
-from typing import Annotated, ClassVar, Literal, Self
+from typing import ClassVar, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import model_validator
 
-from ppo_lightning.config.base import Count, Natural, NonNegative, Positive, Share, kind_by_default, settings
+from ppo_lightning.config.base import Count, Natural, NonNegative, settings
 from ppo_lightning.config.groups import (
     AdapterSettings,
     DataSettings,
@@ -18,7 +18,8 @@ from ppo_lightning.config.groups import (
     PromptSettings,
     SamplingSettings,
 )
-from ppo_lightning.config.rewards import RewardSettings, SentimentReward
+from ppo_lightning.config.ppo import CriticSettings, MixSettings, PPOSettings, SharedCritic
+from ppo_lightning.config.rewards import RewardErrorSettings, RewardSettings, SentimentReward
 
 FORMAT_VERSION = 1
 """Of run folders and checkpoints."""
@@ -59,6 +60,13 @@ class StageConfig:
     @property
     def trains_every_weight(self) -> bool:
         return isinstance(self.adapter, NoAdapter)
+
+    def idle_settings(self) -> Iterator[str]:
+        """Yield a note for each changed setting that other settings leave without effect."""
+        if self.optim.final_lr_share != OptimSettings().final_lr_share and self.optim.decay_steps is None:
+            yield "optim.final_lr_share acts only with optim.decay_steps."
+        if self.data.val and self.data.val_size is not None:
+            yield "data.val_size acts only without data.val."
 
     @model_validator(mode="after")
     def _check_quantization(self) -> Self:
@@ -105,6 +113,11 @@ class SFTConfig(SupervisedConfig):
 
     default_rates: ClassVar[dict[str, float]] = {"none": 5e-5, "lora": 5e-4, "prompt": 1e-2}
 
+    def idle_settings(self) -> Iterator[str]:
+        yield from super().idle_settings()
+        if not self.sft.samples and self.sampling != SamplingSettings():
+            yield "The settings of sampling act only with sft.samples above 0."
+
 
 @settings
 class RewardModelSettings:
@@ -123,6 +136,11 @@ class RewardConfig(SupervisedConfig):
 
     default_rates: ClassVar[dict[str, float]] = {"none": 3e-5, "lora": 3e-4}
 
+    def idle_settings(self) -> Iterator[str]:
+        yield from super().idle_settings()
+        if self.hardware.max_rows != HardwareSettings().max_rows:
+            yield "hardware.max_rows acts on sampling, of which stage=reward does none."
+
     def learning_rate(self, width: int) -> float:
         if self.reward_model.head == "mlp" and self.optim.lr is None:
             return 3e-4
@@ -139,108 +157,6 @@ class RewardConfig(SupervisedConfig):
         if self.reward_model.head == "mlp" and isinstance(self.adapter, LoraSettings):
             raise ValueError("reward_model.head=mlp freezes the backbone, so it takes no adapter. Set adapter=none.")
         return self
-
-
-@settings
-class KLSettings:
-    coef: NonNegative = 0.03
-    """The penalty on each nat of KL from the reference. With a target, this is its first value."""
-    term: Literal["reward", "loss"] | None = None
-    """Where the penalty goes: the log-ratio in the reward, or k3 in the loss. `null` is `loss` only for `grpo`."""
-    target: Positive | None = None
-    """Nats a completion towards which the coefficient steers. `null` keeps the coefficient fixed."""
-    horizon: Count = 10000
-    """The coefficient changes by at most a fifth over this many completions."""
-    stop: Positive | None = None
-    """Ends a step's updates once the policy is this many nats a token from the rollout's. `null` never does."""
-
-
-@settings
-class PPOSettings:
-    rollout_size: Count = 32
-    """Completions sampled in a step."""
-    minibatch_size: Count | None = None
-    """Completions in an update. `null` is the whole rollout."""
-    epochs: Count = 1
-    """Passes over each rollout."""
-    advantage: Literal["gae", "grpo", "rloo"] = "gae"
-    """`gae` uses a critic. `grpo` and `rloo` have none, and compare the completions of one prompt."""
-    group_size: Count | None = None
-    """Completions for each prompt, which must divide `rollout_size`. `null` is 1 for `gae`, and otherwise 4."""
-    divide_by_deviation: bool = True
-    """For `grpo`: divide advantages by the deviation of the group's rewards."""
-    gamma: Share = 1.0
-    """The discount for each token."""
-    lam: Share = 0.95
-    """GAE's lambda: 1 trusts the reward alone, and 0 the critic alone."""
-    whiten_advantages: bool = True
-    """For `gae`: standardise advantages over the rollout's tokens."""
-    clip: Positive = 0.2
-    """How far the probability ratio may go from 1."""
-    clip_high: Positive | None = None
-    """How far it may go above 1. `null` is `clip`."""
-    average_by: Literal["token", "sequence"] = "token"
-    """Whether every token weighs the same in the loss, or every completion."""
-    value_clip: Positive = 0.2
-    """How far a value may go from the rollout's."""
-    value_coef: Positive = 0.1
-    """The weight of the value loss, and so how much it trains the weights that the critic shares with the policy."""
-    entropy_coef: NonNegative = 0.0
-    """The weight of the entropy bonus."""
-    scale_reward: bool = False
-    """Standardise rewards by their running mean and deviation."""
-    reward_clip: Positive | None = None
-    """Limit rewards to this size, after any scaling."""
-    cut_penalty: NonNegative = 0.0
-    """Taken from the reward of a completion that was cut by length, after scaling and clipping."""
-    kl: KLSettings = field(default_factory=KLSettings)
-
-
-@settings
-class MixSettings:
-    train: str | None = None
-    """Other text, in any layout that SFT reads, on which every update also takes a language-modelling loss."""
-    coef: Positive = 0.5
-    """The weight of that loss."""
-    batch_size: Count = 8
-    """Its rows in an update."""
-    max_length: Annotated[int, Field(ge=4)] = 256
-    """Tokens in a row. A longer text is split into windows."""
-
-
-@settings
-class RewardErrorSettings:
-    retries: Natural = 0
-    """Further tries, with growing pauses, for rows on which a reward raised or gave no finite number."""
-    score: float | None = None
-    """What such a row then gets from that reward. `null` stops the run, which can be resumed."""
-
-
-@settings
-class SharedCritic:
-    kind: Literal["shared"] = "shared"
-    """A value head on the policy's own hidden states."""
-    lr: NonNegative = 3e-2
-    """The value head's learning rate. It suits rewards of about size 1; for others see `ppo.scale_reward`."""
-    warmup_steps: Natural = 0
-    """First steps in which only the critic learns."""
-
-
-@settings
-class SeparateCritic:
-    kind: Literal["separate"] = "separate"
-    """A value head on a backbone of its own: fully tuned if the policy is, else with LoRA."""
-    name: str | None = None
-    """A causal model with the policy's tokenizer, such as a `stage=reward` run. `null` is `model.name`."""
-    lr: NonNegative | None = None
-    """The backbone's learning rate. `null` chooses one as for the policy."""
-    head_lr: NonNegative = 3e-2
-    """The value head's learning rate."""
-    warmup_steps: Natural = 0
-    """First steps in which only the critic learns."""
-
-
-CriticSettings = Annotated[SharedCritic | SeparateCritic, Field(discriminator="kind"), kind_by_default("shared")]
 
 
 @settings
@@ -281,7 +197,7 @@ class PPOConfig(StageConfig):
         return self.ppo.minibatch_size or self.ppo.rollout_size
 
     def idle_settings(self) -> Iterator[str]:
-        """Yield a note for each changed setting that other settings leave without effect."""
+        yield from super().idle_settings()
         ppo, plain = self.ppo, PPOSettings()
         if ppo.epochs == 1 and self.minibatch_size == ppo.rollout_size:
             changed = {

@@ -18,7 +18,7 @@ from ppo_lightning.data.formatter import Formatter
 from ppo_lightning.data.layouts import Layout, Record
 from ppo_lightning.data.readers import files_left_out, find_files, read_rows
 from ppo_lightning.data.rows import Row
-from ppo_lightning.data.supervised import sft_examples
+from ppo_lightning.data.sft import sft_examples
 from ppo_lightning.errors import UserError
 from ppo_lightning.pretrained import Source, locate_model
 
@@ -71,7 +71,7 @@ class DataReader:
         return Formatter.choose(
             self.model.tokenizer(),
             settings,
-            prompt_room(self.model, self.new_tokens),
+            prompt_room(self.model.context(), self.new_tokens),
             asks=first.asks,
             generates=generates,
             template=self.layout.template.text if self.layout.template else None,
@@ -143,9 +143,9 @@ class DataReader:
         return source
 
 
-def prompt_room(model: Source, new_tokens: int) -> int | None:
+def prompt_room(context: int | None, new_tokens: int) -> int | None:
     """Return how many tokens of the model's context are left beside `new_tokens`."""
-    if (context := model.context()) is None:
+    if context is None:
         return None
     if context - new_tokens < 2:
         raise UserError(

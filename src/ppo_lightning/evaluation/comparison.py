@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import isnan
 from typing import Any
 
 import numpy as np
@@ -16,16 +17,15 @@ from ppo_lightning.models.loading import Placement
 from ppo_lightning.models.policy import Policy, load_policy
 from ppo_lightning.pretrained import Source
 from ppo_lightning.rewards.terms import RewardTerms
+from ppo_lightning.rl.advantages import completion_sums
 from ppo_lightning.rollout.sampler import Completion, Sampler
 from ppo_lightning.seeding import derive_seed
 from ppo_lightning.sequences import Tokens
 
-ROWS_AT_ONCE = 64
-
 
 @dataclass
 class Side:
-    """One model's completions, and what was measured of each, by name."""
+    """One model's completions, and what was measured of each, by name. A term that passed on a row has NaN."""
 
     completions: list[Completion]
     measures: dict[str, list[float]]
@@ -50,12 +50,13 @@ class Comparison:
             metrics["reward/median"] = compare(np.median, start["reward"], run["reward"])
             metrics["win_rate"] = {"run": estimate(np.mean, wins(start["reward"], run["reward"]))}
         metrics["kl"] = {"run": estimate(np.mean, self._by_prompt(self.kl))}
-        return metrics | {name: compare(np.mean, start[name], run[name]) for name in run if name != "reward"}
+        judged = (name for name in run if not (np.isnan(start[name]).all() or np.isnan(run[name]).all()))
+        return metrics | {name: compare(np.nanmean, start[name], run[name]) for name in judged if name != "reward"}
 
     def side_by_side(self) -> list[dict[str, Any]]:
         def entry(side: Side, row: int) -> dict[str, Any]:
             rewards = {name: values[row] for name, values in side.measures.items() if name.startswith("reward")}
-            return {"completion": side.completions[row].text, **rewards}
+            return {"completion": side.completions[row].text} | {k: x for k, x in rewards.items() if not isnan(x)}
 
         return [
             {"prompt": prompt.record.prompt, "start": entry(self.start, row), "run": entry(self.run, row), "kl": kl}
@@ -77,6 +78,8 @@ def compare_models(
 ) -> Comparison:
     """Only one of the two models is in memory at a time."""
     reward = RewardTerms.build(config.reward, placement) if config.reward else None
+    if reward:
+        reward.on_error = config.reward_errors
     rows = [prompt for prompt in prompts for _ in range(config.samples)]
     temperature = config.sampling.temperature or 1.0
 
@@ -92,15 +95,15 @@ def compare_models(
 
 def _side(sampler: Sampler, prompts: list[Prompt], reward: RewardTerms | None, seed: int) -> Side:
     side = Side([], {})
-    for first in tqdm(range(0, len(prompts), ROWS_AT_ONCE), "Sampling", unit=" batches", delay=2, leave=False):
-        batch = prompts[first : first + ROWS_AT_ONCE]
+    for first in tqdm(range(0, len(prompts), sampler.max_rows), "Sampling", unit=" batches", delay=2, leave=False):
+        batch = prompts[first : first + sampler.max_rows]
         seeds = [derive_seed(seed, "evaluate", first + row) for row in range(len(batch))]
         side.completions += (completions := sampler.sample([prompt.ids for prompt in batch], seeds))
         if reward:
             records = [p.record._replace(ids=done.tokens) for p, done in zip(batch, completions, strict=True)]
             scores = reward.score(records, [done.text for done in completions])
             for name, values in {"reward": scores.total, **scores.terms}.items():
-                side.measures.setdefault(name, []).extend(values.nan_to_num().tolist())
+                side.measures.setdefault(name, []).extend(values.tolist())
     side.measures["length"] = [len(done.tokens) for done in side.completions]
     side.measures["cut_share"] = [float(done.finish == "length") for done in side.completions]
     side.measures["diversity"] = diversity([done.tokens for done in side.completions])
@@ -110,4 +113,4 @@ def _side(sampler: Sampler, prompts: list[Prompt], reward: RewardTerms | None, s
 def _logprobs(policy: Policy, completions: list[Completion], temperature: float) -> torch.Tensor:
     """Return each completion's whole log-probability."""
     logprobs = policy([Tokens.join(done.prompt, done.tokens) for done in completions], temperature).logprobs
-    return torch.stack([own.sum() for own in logprobs.split([len(done.tokens) for done in completions])])
+    return completion_sums(logprobs, torch.tensor([len(done.tokens) for done in completions], device=policy.device))

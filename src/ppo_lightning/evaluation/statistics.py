@@ -1,5 +1,6 @@
 """Estimates with bootstrap intervals."""
 
+import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import pairwise
@@ -25,7 +26,8 @@ def estimate(statistic: Callable[..., Any], *arrays: np.ndarray) -> Estimate:
     """
     generator, prompts = np.random.default_rng(0), len(arrays[0])
     draws = (generator.integers(prompts, size=prompts) for _ in range(RESAMPLES))
-    low, high = np.percentile([statistic(*(array[rows] for array in arrays)) for rows in draws], [2.5, 97.5])
+    with warnings.catch_warnings(action="ignore"):  # A draw may hold only rows that were not judged.
+        low, high = np.nanpercentile([statistic(*(array[rows] for array in arrays)) for rows in draws], [2.5, 97.5])
     return Estimate(float(statistic(*arrays)), float(low), float(high))
 
 

@@ -17,7 +17,7 @@ METHODS = {
 def write_card(folder: Path, config: Mapping[str, Any], steps: int, metrics: Mapping[str, float]) -> None:
     is_adapter = (folder / "adapter_config.json").exists()
     header = {"library_name": "peft" if is_adapter else "transformers", "tags": ["ppo-lightning", config["stage"]]}
-    if not Path(config["model"]["name"]).exists():
+    if not ((base := Path(config["model"]["name"])).is_absolute() or base.exists()):
         header["base_model"] = config["model"]["name"]
     tuned = "an adapter, to be loaded over its base model" if is_adapter else "the whole model"
     table = "".join(f"| `{name}` | {value:.4g} |\n" for name, value in metrics.items())

@@ -52,7 +52,7 @@ class Placement:
             dtype = torch.float32
         else:
             dtype = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}.get(precision, torch.float32)
-        return cls(device, dtype, hardware.max_tokens or (512 if device.type == "cpu" else 4096), model.quantization)
+        return cls(device, dtype, hardware.max_tokens or (1024 if device.type == "cpu" else 4096), model.quantization)
 
     def quantized(self, quantization: Quantization) -> "Placement":
         """Return the same placement for another model, which has its own quantization or none."""
@@ -93,10 +93,11 @@ def load_weights(
 
     A model that is to be sharded stays a view of its files until then, unless the caller `merges` an adapter into it.
     """
+    unrounded = replace(placement, dtype=torch.float32) if tuned else placement
     if source.model is not None:
-        model, new_weights = _copy(source, placement, auto_class), set[str]()
+        model, new_weights = _copy(source, unrounded, auto_class), set[str]()
     else:
-        model, new_weights = _read(auto_class, source, placement, tuned, merges and bool(source.adapter), options)
+        model, new_weights = _read(auto_class, source, unrounded, tuned, merges and bool(source.adapter), options)
     for weight in model.parameters():
         weight.frozen_dtype = placement.dtype
     _fuse_gelu(model)

@@ -1,17 +1,19 @@
 """Which weights a checkpoint holds, and a fingerprint of those that it does not."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from hashlib import blake2b
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import PreTrainedModel
 
+from ppo_lightning.config.groups import ModelSettings
 from ppo_lightning.errors import UserError
-from ppo_lightning.origins import folder_digest
-from ppo_lightning.pretrained import Source
+from ppo_lightning.origins import earlier_models, folder_digest
+from ppo_lightning.pretrained import Source, locate_model
 
 SAMPLED_VALUES = 4096
 
@@ -35,17 +37,22 @@ def load_trained_state(module: nn.Module, state: Mapping[str, Tensor]) -> None:
         tensor.copy_(like(state[name], tensor))
 
 
-def fingerprint_of(sources: Iterable[Source]) -> str:
+def fingerprint_of(source: Source) -> str:
     """Hash the weights as they are stored, so that no device, dtype or quantization changes the result."""
     digest = blake2b(digest_size=16)
-    for source in sources:
-        for weight in source.model.parameters() if source.model else ():
-            values = weight.data.flatten()[:: weight.numel() // SAMPLED_VALUES + 1]
-            digest.update(values.to("cpu", torch.float32).numpy().tobytes())
-        base = replace(source, adapter=None).file("config.json")
-        for config in filter(None, (base, source.file("adapter_config.json") if source.adapter else None)):
-            digest.update(folder_digest(config.parent).encode())
+    for weight in source.model.parameters() if source.model else ():
+        values = weight.data.flatten()[:: weight.numel() // SAMPLED_VALUES + 1]
+        digest.update(values.to("cpu", torch.float32).numpy().tobytes())
+    base = replace(source, adapter=None).file("config.json")
+    for config in filter(None, (base, source.file("adapter_config.json") if source.adapter else None)):
+        digest.update(folder_digest(config.parent).encode())
     return digest.hexdigest()
+
+
+def name_with_fingerprint(model: ModelSettings, fingerprint: str) -> str:
+    """Return `model.name` or, if that is a run which has since been extended, the folder of its earlier model."""
+    names = [model.name, *map(str, earlier_models(Path(locate_model(model).top)))]
+    return next((x for x in names if fingerprint_of(locate_model(replace(model, name=x))) == fingerprint), model.name)
 
 
 def whole(tensor: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ppo_lightning.config.stages import RewardErrorSettings
+from ppo_lightning.config.rewards import RewardErrorSettings
 from ppo_lightning.data.layouts import Record
 from ppo_lightning.errors import UserError
 from ppo_lightning.rewards.function import Misfit, Raised

@@ -33,13 +33,13 @@ class Function(Part[None]):
     """What TRL calls `trainer_state`."""
 
     def __init__(self, reward: Reward) -> None:
-        self.settings = None
+        self.settings, reward = None, reward() if inspect.isclass(reward) else reward
         self.reward, self.name = reward, getattr(reward, "__name__", type(reward).__name__)
 
     def __call__(self, records: Sequence[Record]) -> list[Any]:
         arguments = deepcopy(self._arguments(records))
         try:
-            answer = self.reward(**arguments)
+            answer: Any = self.reward(**arguments)
             answer = asyncio.run(answer) if inspect.iscoroutine(answer) else answer
             answer = list(answer) if isinstance(answer, Iterator) else answer
         except Exception as error:

@@ -11,8 +11,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ppo_lightning.config.rewards import CombinedReward, FunctionReward, RewardSettings, TermSettings
-from ppo_lightning.config.stages import RewardErrorSettings
+from ppo_lightning.config.rewards import (
+    CombinedReward,
+    FunctionReward,
+    RewardErrorSettings,
+    RewardSettings,
+    TermSettings,
+)
 from ppo_lightning.data.layouts import Record
 from ppo_lightning.errors import UserError
 from ppo_lightning.models.loading import Placement

@@ -41,7 +41,7 @@ class Grader:
 
     def grade(self, records: Sequence[Record], journal: Journal | None = None, seed: int = 0) -> list[Grade]:
         requests = [Request([message("user", self._question(record))], seed, record.row.where) for record in records]
-        return [Grade(read_score(reply, self.rubric), reply) for reply in self.judge.replies(requests, journal)]
+        return [Grade(score_in(reply, self.rubric), reply) for reply in self.judge.replies(requests, journal)]
 
     def _question(self, record: Record) -> str:
         scale = {"low": f"{self.rubric.low:g}", "high": f"{self.rubric.high:g}"}
@@ -49,7 +49,7 @@ class Grader:
         return self.template.render(record.row._replace(fields=fields))
 
 
-def read_score(reply: str, rubric: Rubric) -> float | None:
+def score_in(reply: str, rubric: Rubric) -> float | None:
     """Return the number that the reply calls its score, or else its only number if that is clearly the verdict."""
     low, high = (re.escape(f"{end:g}") + r"(?:\.0)?" for end in (rubric.low, rubric.high))
     reply = re.sub(rf"\b{low} to {high}\b", " ", _THOUGHTS.sub("", reply).strip())

@@ -65,7 +65,7 @@ def chat_sampler(
     source: Source, placement: Placement, sampling: SamplingSettings, max_rows: int, chat: bool = True
 ) -> Sampler:
     """Return a sampler that holds conversations or, without `chat`, continues plain text."""
-    tokenizer, room = source.tokenizer(), prompt_room(source, sampling.max_new_tokens)
+    tokenizer, room = source.tokenizer(), prompt_room(source.context(), sampling.max_new_tokens)
     formatter = Formatter.choose(tokenizer, DataSettings(chat_template=chat), room, asks=True)
     if chat and not tokenizer.chat_template:
         log.info("%s was not trained to chat, so it gets a transcript of `Human:` and `Assistant:`.", source.top)

@@ -1,9 +1,7 @@
-"""What the three stages share: the optimizer step, reporting, and the content of a checkpoint."""
+"""What the three stages share: how a stage meets Lightning, from loading to reporting and checkpoints."""
 
 import logging
-import math
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Mapping
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
@@ -12,7 +10,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 import torch
 from lightning import LightningModule
 from lightning.pytorch.strategies import DDPStrategy
-from torch import Tensor, nn
+from torch import nn
 from torchmetrics import Metric
 
 from ppo_lightning.config.changes import algorithm_changes
@@ -22,16 +20,15 @@ from ppo_lightning.data.formatter import Formatter
 from ppo_lightning.errors import UserError
 from ppo_lightning.models.allocator import keep_freed_memory
 from ppo_lightning.models.loading import Placement
-from ppo_lightning.models.weights import fingerprint_of, load_trained_state, trained_state, whole
+from ppo_lightning.models.weights import fingerprint_of, load_trained_state, trained_state
 from ppo_lightning.pretrained import Source, locate_model
-from ppo_lightning.rl.schedule import lr_share
 from ppo_lightning.seeding import derive_seed
-from ppo_lightning.stages.setting import placement_under
+from ppo_lightning.stages.placement import placement_under
 from ppo_lightning.stages.strategy import ShardedStrategy
+from ppo_lightning.stages.updater import Updater
 
 log = logging.getLogger(__name__)
 
-Row = TypeVar("Row")
 Config = TypeVar("Config", bound=StageConfig)
 
 
@@ -48,10 +45,11 @@ class Stage(LightningModule, Generic[Config]):
         self.is_built = False
         self.is_mid_update = False
         """Whether the weights are part of the way through a step, and so must not be saved."""
-        self.skipped_in_a_row = 0
         self.validation_metrics: dict[str, float] = {}
         self.samples: list[dict[str, Any]] = []
         """Of the latest training step or validation: dicts of `prompt`, `completion` and whatever else is known."""
+        for note in config.idle_settings():
+            log.warning("%s", note)
 
     def build(self, placement: Placement, formatter: Formatter) -> None:
         """Load the models that a checkpoint restores. It needs no Trainer."""
@@ -95,9 +93,10 @@ class Stage(LightningModule, Generic[Config]):
 
     def load(self, placement: Placement, formatter: Formatter) -> None:
         self.placement, self.ranks, self.formatter = placement, placement.ranks, formatter
+        self.updater = Updater(self, self.config.optim, self.ranks)
         torch.manual_seed(derive_seed(self.config.seed, "weights"))
         self.build(placement, formatter)
-        self.fingerprint, self.is_built = fingerprint_of([self.source]), True
+        self.fingerprint, self.is_built = fingerprint_of(self.source), True
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.AdamW(self.parameter_groups(), **self._adamw_options(), fused=True)
@@ -130,50 +129,10 @@ class Stage(LightningModule, Generic[Config]):
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         """Set what depends on the step alone, so that a resumed run has nothing to restore."""
-        optim, self.step = self.config.optim, self.global_step + 1
-        share = lr_share(self.global_step, optim.warmup_steps, optim.decay_steps, optim.final_lr_share)
-        for group, rate in zip(self.trainer.optimizers[0].param_groups, self._full_rates, strict=True):
-            group["lr"] = rate * share
+        self.step = self.global_step + 1
+        self.updater.begin_step(self._full_rates)
         torch.manual_seed(derive_seed(self.config.seed, "step", self.step, self.ranks.index))
         self.samples = []
-
-    def accumulate(
-        self, batch: Sequence[Row], plan: Callable[[list[Row]], list[list[int]]], measure: Callable[[list[int]], Tensor]
-    ) -> Tensor:
-        """Add up the gradient of a batch, of which each rank takes its share in the micro-batches that `plan` gives.
-
-        `measure` turns rows into [measures], the first of which is their part of the loss. Return every micro-batch's
-        measures from every rank, [micro-batches, measures].
-        """
-        shares = self.ranks.shares(len(batch))
-        plans = [[[share[row] for row in rows] for rows in plan([batch[row] for row in share])] for share in shares]
-        own, passes, measures = plans[self.ranks.index], max(map(len, plans)), []
-        unsynchronised = getattr(self.trainer.strategy, "block_backward_sync", nullcontext)
-        for number in range(passes):
-            with unsynchronised() if number < passes - 1 else nullcontext():
-                # A rank that has run out of rows still joins the collectives, with a pass that counts for nothing.
-                measures.append(measure(own[number]) if number < len(own) else measure([0]) * 0)
-                self.manual_backward(measures[-1][0] * self.ranks.count)  # The ranks' gradients are averaged.
-            measures[-1] = measures[-1].detach()
-        return torch.cat(self.ranks.gather(torch.stack(measures).cpu()))
-
-    def apply_gradients(self) -> dict[str, float]:
-        """Clip the gradients and take an optimizer step, unless they are not finite. Return the metrics of that."""
-        optimizer: Any = self.optimizers()
-        if scaler := getattr(self.trainer.precision_plugin, "scaler", None):
-            scaler.unscale_(optimizer.optimizer)
-        limit = self.config.optim.max_grad_norm or float("inf")
-        norms = [whole(nn.utils.clip_grad_norm_(group["params"], limit)).item() for group in optimizer.param_groups]
-        is_finite, self.is_mid_update = all(map(math.isfinite, norms)), True
-        self.skipped_in_a_row = 0 if is_finite else self.skipped_in_a_row + 1
-        if not is_finite:
-            self._skip(optimizer, is_scaled=bool(scaler))
-        if self.global_step < self.step:
-            optimizer.step()  # Lightning counts this call, so only a step's first update makes it.
-        else:
-            self.trainer.strategy.optimizer_step(optimizer.optimizer, lambda: None)
-        optimizer.zero_grad()
-        return {"optim/skipped": float(not is_finite)} | ({"optim/grad_norm": norms[0]} if is_finite else {})
 
     def finish_step(self, metrics: Mapping[str, Any]) -> dict[str, Any]:
         """Report a training step, and return what `training_step` hands to callbacks."""
@@ -197,14 +156,14 @@ class Stage(LightningModule, Generic[Config]):
         if isinstance(strategy := self.trainer.strategy, ShardedStrategy):
             state = {name: strategy.on_first_rank(tensor) for name, tensor in state.items()}
         checkpoint["state_dict"] = state
-        checkpoint["skipped_in_a_row"] = self.skipped_in_a_row
+        checkpoint["skipped_in_a_row"] = self.updater.skipped_in_a_row
         checkpoint["format_version"] = FORMAT_VERSION
         checkpoint["config"] = self.settings()
         checkpoint["text_format"] = asdict(self.formatter.format)
         checkpoint["fingerprint"] = self.fingerprint
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self.skipped_in_a_row = checkpoint["skipped_in_a_row"]
+        self.updater.skipped_in_a_row = checkpoint["skipped_in_a_row"]
         changes = algorithm_changes(checkpoint["config"], self.settings())
         if checkpoint["fingerprint"] != self.fingerprint:
             changes.append(f"the frozen weights of model.name={self.config.model.name}")
@@ -221,17 +180,6 @@ class Stage(LightningModule, Generic[Config]):
     def _adamw_options(self) -> dict[str, Any]:
         optim = self.config.optim
         return {"betas": optim.betas or self.config.default_betas, "weight_decay": optim.weight_decay}
-
-    def _skip(self, optimizer: Any, is_scaled: bool) -> None:
-        """Make the next optimizer step an empty one. fp16's scaler does so itself, while it looks for its scale."""
-        if self.skipped_in_a_row >= self.config.optim.max_skipped + 20 * is_scaled:
-            raise UserError(
-                f"At step {self.step}, {self.skipped_in_a_row} gradients in a row were not finite. The last checkpoint "
-                "is from before. Lower optim.lr, avoid model.dtype=fp16, or bring rewards and scores nearer to size 1."
-            )
-        if not is_scaled:
-            log.warning("A gradient at step %d is not finite, so its update is skipped.", self.step)
-            optimizer.zero_grad()
 
 
 def _take(value: Any) -> float:

@@ -8,8 +8,9 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from ppo_lightning.config.groups import AdapterSettings, LoraSettings, NoAdapter, PromptSettings
+from ppo_lightning.config.ppo import SeparateCritic
 from ppo_lightning.config.rewards import CombinedReward, ModelTerm
-from ppo_lightning.config.stages import PPOConfig, RewardConfig, SeparateCritic, StageConfig
+from ppo_lightning.config.stages import PPOConfig, RewardConfig, StageConfig
 from ppo_lightning.models.adapters import default_rank
 from ppo_lightning.models.blocks import blocks
 from ppo_lightning.models.head import KEPT_LOGITS, chunk_size
@@ -55,7 +56,7 @@ class Shape:
 
 
 @dataclass
-class Estimate:
+class MemoryEstimate:
     parts: dict[str, float]
     available: float
     checkpoint: float
@@ -72,7 +73,7 @@ class Estimate:
 
 def estimate_memory(
     config: StageConfig, source: Source, placement: Placement, longest: int, ranks: int = 1, local_ranks: int = 1
-) -> Estimate:
+) -> MemoryEstimate:
     """`longest` is the most tokens in a row, and `local_ranks` how many of the `ranks` run on this machine."""
     hardware, shape, size = config.hardware, Shape(source), placement.dtype.itemsize
     is_sharded, is_cpu = hardware.strategy == "fsdp", placement.device.type == "cpu"
@@ -110,7 +111,7 @@ def estimate_memory(
         gathered = shape.weights - shape.in_blocks + 3 * shape.in_blocks / len(shape.layers)
         parts["gathered weights"] = gathered * (12 if is_full else size)
     parts["libraries"] = psutil.Process().memory_info().rss + LIBRARY_BUFFERS if is_cpu else CUDA_CONTEXT
-    return Estimate(parts, _own_memory(placement, local_ranks), 12 * trained)
+    return MemoryEstimate(parts, _own_memory(placement, local_ranks), 12 * trained)
 
 
 def gathers_to_sample(config: StageConfig, source: Source, placement: Placement, local_ranks: int) -> bool:
@@ -120,7 +121,7 @@ def gathers_to_sample(config: StageConfig, source: Source, placement: Placement,
     return source.outline().num_parameters() * size < _own_memory(placement, local_ranks) / 4
 
 
-def cures(config: StageConfig, estimate: Estimate) -> list[str]:
+def cures(config: StageConfig, estimate: MemoryEstimate) -> list[str]:
     """Return the settings that would lower the estimate."""
     hardware, is_sharded = config.hardware, config.hardware.strategy == "fsdp"
     helps = {

@@ -1,6 +1,5 @@
 """Actor-critic PPO, and its critic-free forms GRPO and RLOO."""
 
-import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -9,7 +8,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from ppo_lightning.config.stages import PPOConfig, SeparateCritic
+from ppo_lightning.config.ppo import SeparateCritic
+from ppo_lightning.config.stages import PPOConfig
 from ppo_lightning.data.buffer import Experience
 from ppo_lightning.data.datamodule import VALIDATION_BATCH
 from ppo_lightning.data.examples import Prompt
@@ -24,8 +24,7 @@ from ppo_lightning.pretrained import locate
 from ppo_lightning.rewards.protocol import Reward
 from ppo_lightning.rewards.terms import RewardTerms
 from ppo_lightning.rl.advantages import token_rewards
-from ppo_lightning.rl.kl import KLController, k3
-from ppo_lightning.rl.losses import clipped_policy_loss, clipped_value_loss
+from ppo_lightning.rl.kl import KLController
 from ppo_lightning.rl.moments import RunningMoments
 from ppo_lightning.rollout.collector import Collector, Rollout
 from ppo_lightning.rollout.sampler import Sampler
@@ -34,6 +33,8 @@ from ppo_lightning.seeding import derive_seed
 from ppo_lightning.sequences import Tokens
 from ppo_lightning.stages.advantages import ADVANTAGES
 from ppo_lightning.stages.base import Stage
+from ppo_lightning.stages.placement import placement_under
+from ppo_lightning.stages.ppo_loss import token_losses
 from ppo_lightning.stages.ppo_metrics import (
     Means,
     completion_metrics,
@@ -41,9 +42,6 @@ from ppo_lightning.stages.ppo_metrics import (
     rollout_metrics,
     validation_metrics,
 )
-from ppo_lightning.stages.setting import placement_under
-
-log = logging.getLogger(__name__)
 
 
 class PPOModule(Stage[PPOConfig]):
@@ -69,24 +67,19 @@ class PPOModule(Stage[PPOConfig]):
         self.kl_controller = KLController(config.ppo.kl.coef, config.ppo.kl.target, config.ppo.kl.horizon)
         self.reward_moments = RunningMoments()
         self._critic_fingerprint: str | None = None
-        for note in config.idle_settings():
-            log.warning("%s", note)
 
     def training_step(self, prompts: Sequence[Prompt]) -> dict[str, Any]:
         self.means, stopwatch, kl_coef = Means(), Stopwatch(self.placement.device), self.kl_controller.coef
         with stopwatch("step"):
             rollout = self.collect([prompt for prompt in prompts for _ in range(self.config.group_size)], stopwatch)
             self.is_mid_update = True
-            experience = self.evaluate(rollout)
+            experience = self.to_experience(rollout)
             self.data.buffer.fill(experience)
             with stopwatch("update"):
                 updates = self.learn()
             self.kl_controller.update(rollout.kl.mean().item(), len(rollout.completions))
-        self.means.add(completion_metrics(rollout))
         self.samples = rollout.samples()
-        totals = rollout_metrics(rollout, stopwatch.seconds["step"]) | stopwatch.metrics()
-        totals |= critic_metrics(experience) if self.config.has_critic else {}
-        return self.finish_step(self.means.metrics | totals | updates | {"policy/kl_coef": kl_coef})
+        return self.finish_step(self._metrics(rollout, experience, stopwatch) | updates | {"policy/kl_coef": kl_coef})
 
     def collect(self, prompts: Sequence[Prompt], stopwatch: Stopwatch) -> Rollout:
         self.collector.reward.tell_progress(self.global_step, self.trainer.max_steps)
@@ -97,7 +90,7 @@ class PPOModule(Stage[PPOConfig]):
                 self.policy.calibrate_value_head(rollout.sequences)
         return rollout
 
-    def evaluate(self, rollout: Rollout) -> Experience:
+    def to_experience(self, rollout: Rollout) -> Experience:
         """Turn each completion's reward into its tokens' advantages and returns."""
         ppo, rewards = self.config.ppo, rollout.rewards.standardised.to(self.placement.device)
         if ppo.scale_reward:
@@ -127,40 +120,27 @@ class PPOModule(Stage[PPOConfig]):
                 self.policy.model.zero_grad()
             elif self.config.mix.train:
                 self.accumulate_mix(self.data.mix_batch(self.step, updates))
-            self.means.add(self.apply_gradients())
+            self.means.add(self.updater.apply())
             updates += 1
         return {"optim/updates": updates, "policy/first_log_ratio": first_log_ratio}
 
     def accumulate_gradients(self, minibatch: Experience) -> tuple[float, float]:
         """Return the mean KL a token from the rollout's policy, and the largest gap to the sampler."""
-        weights, names = minibatch.weights(self.config.ppo.average_by), list[str]()
+        config, weights, names = self.config, minibatch.weights(self.config.ppo.average_by), list[str]()
 
         def measure(rows: list[int]) -> Tensor:
-            losses, gaps, measures = self.losses(minibatch.select(rows))
+            experience = minibatch.select(rows)
+            now = self.policy(experience.sequences, config.sampling.temperature, entropy=config.ppo.entropy_coef > 0)
+            losses, measures = token_losses(now, experience, config, self.kl_controller.coef)
+            gaps = (now.logprobs.detach() - experience.sampler_logprobs).abs()
             names[:] = measures
             loss = (losses * weights[minibatch.tokens_of(rows)]).sum()
             return torch.stack([loss, gaps.max(), *(values.detach().float().sum() for values in measures.values())])
 
-        _, gaps, *sums = self.accumulate(minibatch.sequences, self.policy.micro_batches, measure).T
+        _, gaps, *sums = self.updater.accumulate(minibatch.sequences, self.policy.micro_batches, measure).T
         means = {name: values.sum() / len(weights) for name, values in zip(names, sums, strict=True)}
         self.means.add(means, weight=len(weights))
         return means["policy/step_kl"].item(), gaps.max().item()
-
-    def losses(self, experience: Experience) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-        """Return each token's loss, its gap to the sampler's log-probability, and what is logged of it."""
-        ppo = self.config.ppo
-        now = self.policy(experience.sequences, self.config.sampling.temperature, entropy=ppo.entropy_coef > 0)
-        log_ratio = now.logprobs - experience.logprobs
-        policy_loss, clipped = clipped_policy_loss(log_ratio, experience.advantages, ppo.clip, ppo.clip_high)
-        losses = policy_loss - ppo.entropy_coef * now.entropy
-        measures = {"loss/policy": policy_loss, "policy/clip_fraction": clipped, "policy/step_kl": k3(log_ratio)}
-        if self.config.kl_term == "loss":
-            losses = losses + self.kl_controller.coef * k3(experience.reference_logprobs - now.logprobs)
-        if self.config.has_critic:
-            value_loss, clipped = clipped_value_loss(now.values, experience.values, experience.returns, ppo.value_clip)
-            losses = losses + ppo.value_coef * value_loss
-            measures |= {"loss/value": value_loss, "critic/clip_fraction": clipped}
-        return losses, (now.logprobs.detach() - experience.sampler_logprobs).abs(), measures
 
     def accumulate_mix(self, batch: Sequence[Tokens]) -> None:
         """Add the gradient of a language-modelling loss on other text, as InstructGPT does against forgetting."""
@@ -169,7 +149,7 @@ class PPOModule(Stage[PPOConfig]):
         def measure(rows: list[int]) -> Tensor:
             return -coef * self.policy([batch[row] for row in rows], valued=False).logprobs.sum()[None] / tokens
 
-        self.means.add({"loss/mix": self.accumulate(batch, self.policy.micro_batches, measure).sum() / coef})
+        self.means.add({"loss/mix": self.updater.accumulate(batch, self.policy.micro_batches, measure).sum() / coef})
 
     def on_validation_start(self) -> None:
         super().on_validation_start()
@@ -217,7 +197,7 @@ class PPOModule(Stage[PPOConfig]):
             start = locate(config.critic.name, "critic.name", source.trusted) if config.critic.name else source
             longest = room and room + config.sampling.max_new_tokens
             policy.critic, policy.value_head = load_critic(start, source, config.adapter, self.placement, longest)
-            self._critic_fingerprint = fingerprint_of([start])
+            self._critic_fingerprint = fingerprint_of(start)
         elif config.has_critic:
             policy.value_head = ValueHead(policy.width).to(self.placement.device)
 
@@ -255,6 +235,11 @@ class PPOModule(Stage[PPOConfig]):
             and checkpoint["config"]["ppo"]["kl"]["coef"] == self.config.ppo.kl.coef
         ):
             self.kl_controller.coef = checkpoint["kl_coef"]
+
+    def _metrics(self, rollout: Rollout, experience: Experience, stopwatch: Stopwatch) -> dict[str, Any]:
+        self.means.add(completion_metrics(rollout))
+        metrics = self.means.metrics | rollout_metrics(rollout, stopwatch.seconds["step"]) | stopwatch.metrics()
+        return metrics | (critic_metrics(experience) if self.config.has_critic else {})
 
     def _seeds(self, rows: range, occasion: int | str) -> list[int]:
         return [derive_seed(self.config.seed, "sample", occasion, row) for row in rows]

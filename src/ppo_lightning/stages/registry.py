@@ -12,11 +12,12 @@ from ppo_lightning.data.formatter import Formatter, TextFormat
 from ppo_lightning.errors import UserError
 from ppo_lightning.files import replacing
 from ppo_lightning.models.card import write_card
+from ppo_lightning.models.weights import name_with_fingerprint
 from ppo_lightning.origins import record_origins
 from ppo_lightning.stages.base import Stage
+from ppo_lightning.stages.placement import stage_placement
 from ppo_lightning.stages.ppo import PPOModule
 from ppo_lightning.stages.reward import RewardModule
-from ppo_lightning.stages.setting import stage_placement
 from ppo_lightning.stages.sft import SFTModule
 
 STAGES: dict[str, type[Stage[Any]]] = {"sft": SFTModule, "reward": RewardModule, "ppo": PPOModule}
@@ -25,7 +26,7 @@ STAGES: dict[str, type[Stage[Any]]] = {"sft": SFTModule, "reward": RewardModule,
 def rebuild(checkpoint: dict[str, Any], base: str | None = None, for_export: bool = False) -> Stage[Any]:
     """Return the checkpoint's module on the CPU, as it was before training. `base` replaces its `model.name`."""
     config = parse(STAGE_CONFIGS[checkpoint["config"]["stage"]], checkpoint["config"])
-    config.model.name = base or config.model.name
+    config.model.name = base or name_with_fingerprint(config.model, checkpoint["fingerprint"])
     module = STAGES[config.stage](config)
     placement = replace(stage_placement(config, torch.device("cpu"), "32-true"), for_export=for_export)
     # Merged into quantized weights, an adapter would be rounded away.

@@ -11,6 +11,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ppo_lightning.config.stages import SFTConfig
 from ppo_lightning.data.formatter import Formatter
+from ppo_lightning.data.source import prompt_room
 from ppo_lightning.models.export import export_policy
 from ppo_lightning.models.loading import Placement
 from ppo_lightning.models.policy import load_policy
@@ -79,8 +80,8 @@ class SFTModule(SupervisedStage[SFTConfig]):
             list(row.ids[: start if start > 1 else min(OPENING_TOKENS, len(row.ids) - 1)])
             for row, start in zip(rows, starts, strict=True)
         ]
-        if self.policy.context:
-            prompts = [prompt[self.config.sampling.max_new_tokens - self.policy.context :] for prompt in prompts]
+        if prompts and (room := prompt_room(self.policy.context, self.config.sampling.max_new_tokens)):
+            prompts = [prompt[-room:] for prompt in prompts]
         seeds = [derive_seed(self.config.seed, "validation", row) for row in range(len(prompts))]
         return [
             {

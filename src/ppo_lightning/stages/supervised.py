@@ -28,10 +28,11 @@ class SupervisedStage(Stage[Config]):
     def training_step(self, batch: Sequence[Any]) -> dict[str, Any]:
         (count, tokens), stopwatch = self.size(batch), Stopwatch(self.placement.device)
         with stopwatch("step"):
-            loss = self.accumulate(
+            loss = self.updater.accumulate(
                 batch, self.micro_batches, lambda rows: self.losses([batch[row] for row in rows]).sum()[None] / count
             ).sum()
-            update = self.apply_gradients()
+            self.is_mid_update = True
+            update = self.updater.apply()
         speed = {"tokens/total": tokens, "tokens/per_s": tokens / stopwatch.seconds["step"]}
         return self.finish_step({"train/loss": loss, **update, **speed, **stopwatch.metrics()})
 

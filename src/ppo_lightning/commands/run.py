@@ -26,6 +26,7 @@ from ppo_lightning.data.datamodule import DataModule
 from ppo_lightning.data.order import Order
 from ppo_lightning.errors import Unfinished, UserError
 from ppo_lightning.files import replacing, write_json
+from ppo_lightning.models.weights import name_with_fingerprint
 from ppo_lightning.stages.base import Stage
 from ppo_lightning.stages.registry import STAGES, export_checkpoint
 from ppo_lightning.terminal import printable, stdout
@@ -57,6 +58,8 @@ def _train(
     config: StageConfig, run: RunSettings, folder: RunFolder, cluster: Cluster, signals: Signals
 ) -> dict[str, Any] | None:
     resumed = newest_whole(found) if (found := folder.checkpoints_to_resume(run.resume)) else None
+    if resumed:
+        config.model.name = name_with_fingerprint(config.model, read_checkpoint(resumed)["fingerprint"])
     module, data = STAGES[config.stage](config), DataModule(config)
     data.setup("fit")
     steps = count_steps(run, config.stage, data.order)

@@ -1,4 +1,0 @@
-defaults:
-  - simhash
-
-column: output
