@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM
 
 from ppo_lightning.config.groups import NoAdapter
+from ppo_lightning.models import attention
 from ppo_lightning.models.pack import Pack
 from ppo_lightning.models.policy import load_policy
 from ppo_lightning.pretrained import locate
@@ -41,7 +42,12 @@ def test_sharing_groups_hold_each_row_once_within_the_budget(rows, budget):
     ("architecture", "shares"),
     [("gpt2", True), ("llama", True), ("opt", True), ("phi", True), ("gemma2", False), ("gpt_neo", False)],
 )
-def test_rows_that_begin_alike_get_the_logprobs_and_gradients_of_each_alone(model, architecture, shares):
+@pytest.mark.parametrize("kept_lengths", [range(0), range(100)], ids=["kernel", "blocks"])
+def test_rows_that_begin_alike_get_the_logprobs_and_gradients_of_each_alone(
+    model, architecture, shares, kept_lengths, monkeypatch
+):
+    monkeypatch.setattr(attention, "KEPT_LENGTHS", kept_lengths)
+    monkeypatch.setattr(attention, "BLOCK", 3)
     policy = load_policy(locate(model(architecture)), placement(), NoAdapter())
     lm = AutoModelForCausalLM.from_pretrained(model(architecture))
     sequences = [
@@ -63,3 +69,17 @@ def test_a_shared_beginning_is_fed_once_and_changes_no_sample(model):
     for together, single in zip(sampler.sample(PROMPTS, range(6)), alone, strict=True):
         assert together.tokens == single.tokens and together.logprobs == pytest.approx(single.logprobs, abs=1e-4)
     assert fed[0] == len(SYSTEM) + len([5, 6, 7, 8, 9, 9])
+
+
+def test_a_long_row_alone_gets_the_same_gradient_from_kept_attention_weights(model, monkeypatch):
+    policy = load_policy(locate(model("llama")), placement(), NoAdapter())
+    sequence, gradients = Tokens.join([*SYSTEM, *SYSTEM], [1, 2, 3]), []
+    monkeypatch.setattr(attention, "BLOCK", 8)
+    for kept_lengths, is_in_blocks in ((range(0), False), (range(100), True)):
+        monkeypatch.setattr(attention, "KEPT_LENGTHS", kept_lengths)
+        with torch.profiler.profile() as profile:
+            policy([sequence]).logprobs.sum().backward()
+        assert any(event.name == "aten::baddbmm" for event in profile.events()) == is_in_blocks
+        gradients.append(torch.cat([weight.grad.flatten() for weight in policy.parameters()]))
+        policy.zero_grad()
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-3)

@@ -15,18 +15,45 @@ from ppo_lightning.models.pack import Pack
 PACK = "ppo_lightning_pack"
 """The argument that a model hands down to its attention. Without it, nothing changes."""
 
+KEPT_LENGTHS = range(256, 1025)
+"""Branches that keep their attention weights for the backward pass. Shorter ones gain nothing, longer take too much."""
+BLOCK = 128
+
 
 def _attend(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any) -> Any:
     pack: Pack | None = options.pop(PACK, None)
-    is_own_mask = pack and attention_mask is not None and attention_mask is pack.mask
-    if not (pack and is_own_mask and query.is_cpu and options.get("position_bias") is None):
+    if not (pack and attention_mask is pack.mask and query.is_cpu and options.get("position_bias") is None):
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
     if len(pack.paths) > len(pack.ids):
         key, value = (x.transpose(1, 2).index_select(1, pack.paths).transpose(1, 2) for x in (key, value))
     added, seen = [added for _, added in pack.branches], [sum(branch) for branch in pack.branches]
-    branches = zip(_split(query, added), _split(key, seen), _split(value, seen), pack.branch_masks, strict=True)
+    is_plain = query.dtype == torch.float32 and not torch.is_autocast_enabled("cpu") and not options.get("dropout")
     options["is_causal"] = True
-    return torch.cat([sdpa_attention_forward(module, *branch, **options)[0] for branch in branches], dim=1), None
+
+    def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+        if is_plain and query.requires_grad and key.shape[2] in KEPT_LENGTHS:
+            return _in_blocks(query[0] * (options.get("scaling") or query.shape[3] ** -0.5), key[0], value[0])[None]
+        return sdpa_attention_forward(module, query, key, value, mask, **options)[0]
+
+    results = [*map(attend, _split(query, added), _split(key, seen), _split(value, seen), pack.branch_masks)]
+    return torch.cat(results, dim=1), None
+
+
+def _in_blocks(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """Return the causal attention of a row's last tokens, [tokens, heads, width], from [heads, tokens, width].
+
+    torch's kernel computes the weights again in its backward pass, and skips few of those that are masked.
+    """
+    key, value = key.contiguous(), value.contiguous()
+    seen, results = key.shape[1] - query.shape[1], []
+    for block in query.split(BLOCK, dim=1):
+        heads, size, width = block.shape
+        seen += size
+        # Heads that share their keys are stacked, and so become one product.
+        ahead = block.new_full((size, seen), -torch.inf).triu(seen - size + 1).repeat(heads // len(key), 1)
+        weights = torch.baddbmm(ahead, block.reshape(len(key), -1, width), key[:, :seen].mT).softmax(2)
+        results.append(torch.bmm(weights, value[:, :seen]).view(heads, size, -1).transpose(0, 1))
+    return torch.cat(results)
 
 
 def _split(states: Tensor, lengths: list[int]) -> list[Tensor]:

@@ -33,11 +33,17 @@ class Head:
             logits = self.layer(hidden).float() * self.scale
             return self.cap * torch.tanh(logits / self.cap) if self.cap else logits
 
-    def logprobs(self, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
-        """Return the log-probability of each of `targets`, [tokens]."""
+    def late_weight(self) -> Tensor:
+        """Return an alias of the weight, whose gradient arrives after that of whatever is computed from now on.
+
+        Autograd adds a dense gradient to the sparse one of tied embeddings in place, but copies it in the other order.
+        """
+        return self.layer.weight[...]
+
+    def logprobs(self, hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float) -> Tensor:
+        """Return the log-probability of each of `targets`, [tokens]. `weight` is from `late_weight`."""
         if not self.is_plain:
             return self.logprobs_and_entropy(hidden, targets, temperature)[0]
-        weight = self.layer.weight
         keep = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
         with torch.autocast(hidden.device.type, enabled=False):
             return _LogProbs.apply(hidden.to(weight.dtype), weight, targets, temperature, keep)

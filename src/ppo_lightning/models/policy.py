@@ -141,12 +141,12 @@ class Policy(nn.Module):
         return torch.cat([scored[row] for row in range(len(sequences))], dim=1)
 
     def _score(self, sequences: list[Tokens], temperature: float, entropy: bool = False, valued: bool = True) -> Tensor:
-        hidden = self.body.states(sequences)
+        weight, hidden = self.head.late_weight(), self.body.states(sequences)
         targets = torch.tensor([id_ for sequence in sequences for id_ in sequence.target_ids], device=self.device)
         if entropy:
             logprobs, entropies = self.head.logprobs_and_entropy(hidden, targets, temperature)
         else:
-            logprobs = self.head.logprobs(hidden, targets, temperature)
+            logprobs = self.head.logprobs(hidden, weight, targets, temperature)
             entropies = torch.zeros_like(logprobs)
         if valued and self.critic is not None:
             hidden = self.critic.body.states(sequences)
