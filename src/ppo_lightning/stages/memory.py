@@ -12,6 +12,7 @@ from ppo_lightning.config.ppo import SeparateCritic
 from ppo_lightning.config.rewards import CombinedReward, ModelTerm
 from ppo_lightning.config.stages import PPOConfig, RewardConfig, StageConfig
 from ppo_lightning.models.adapters import default_rank
+from ppo_lightning.models.attention import KEPT_LENGTHS
 from ppo_lightning.models.blocks import blocks
 from ppo_lightning.models.head import KEPT_LOGITS, chunk_size
 from ppo_lightning.models.loading import TRAINING_BYTES, Placement
@@ -34,7 +35,7 @@ class Shape:
             for block in blocks(outline).values()
         ] or [{}]
         self.in_blocks = sum(weight.numel() for block in blocks(outline).values() for weight in block.parameters())
-        heads = getattr(config, "num_attention_heads", 1)
+        self.heads = heads = getattr(config, "num_attention_heads", 1)
         self.cache_width = 2 * self.width * (getattr(config, "num_key_value_heads", None) or heads) // heads
 
     def trained(self, adapter: AdapterSettings) -> int:
@@ -48,10 +49,13 @@ class Shape:
     def frozen_bytes(self, itemsize: int, quantization: str | None) -> float:
         return self.in_blocks * BYTES.get(str(quantization), itemsize) + (self.weights - self.in_blocks) * itemsize
 
-    def activations(self, adapter: AdapterSettings, checkpointed: bool) -> int:
-        """Return how many values a token leaves for the backward pass: about each linear layer's input and output."""
+    def activations(self, adapter: AdapterSettings, checkpointed: bool, attended: int) -> int:
+        """Return how many values a token leaves for the backward pass: about each linear layer's input and output.
+
+        `attended` is for how many tokens it keeps attention weights.
+        """
         depth = min(getattr(adapter, "layers", None) or len(self.layers), len(self.layers))
-        a_block = sum(map(sum, self.layers[-1].values()))
+        a_block = sum(map(sum, self.layers[-1].values())) + self.heads * attended
         return depth * self.width + a_block if checkpointed else depth * a_block
 
 
@@ -93,7 +97,8 @@ def estimate_memory(
 
     rows = ceil((config.minibatch_size if isinstance(config, PPOConfig) else config.rows_a_step) / ranks)
     tokens = max(longest, min(placement.max_tokens, rows * longest))
-    values = sum(own.activations(how, hardware.activation_checkpointing) for own, how in learners.values())
+    attended = longest // 2 if is_cpu and (is_full or size == 4) and longest in KEPT_LENGTHS else 0
+    values = sum(own.activations(how, hardware.activation_checkpointing, attended) for own, how in learners.values())
     working = {"activations": tokens * values * (4 if is_full and is_cpu else size if is_cpu else max(size, 2))}
     if not isinstance(config, RewardConfig):
         logits = min(tokens * shape.vocabulary, KEPT_LOGITS) + 2 * chunk_size(is_cpu) * shape.vocabulary
