@@ -3,7 +3,7 @@ BIN := .venv/bin
 TESTED_TORCH := torch==2.13.0
 TORCH_FITS := import importlib.metadata as m; assert tuple(map(int, m.version("torch").split(".")[:2])) >= (2, 11)
 
-.PHONY: setup demo pipeline lint test test-slow benchmark gpu-check docs
+.PHONY: setup demo pipeline lint test test-slow test-oldest benchmark gpu-check docs
 
 setup: .venv/installed  ## Make .venv. TORCH=<requirement> chooses the build of torch.
 
@@ -36,6 +36,12 @@ test: setup  ## No downloads.
 
 test-slow: setup  ## Real models from the Hub, and tests that take long.
 	$(BIN)/pytest -q -m slow
+
+test-oldest:  ## `make test` with each dependency at its lower bound.
+	$(PYTHON) -m venv .venv-oldest
+	grep -oE '[A-Za-z][A-Za-z0-9-]*>=[0-9.]+' pyproject.toml | sed 's/>=/==/' > .venv-oldest/bounds.txt
+	.venv-oldest/bin/pip install --quiet --constraint .venv-oldest/bounds.txt --editable '.[dev]'
+	HF_HUB_OFFLINE=1 .venv-oldest/bin/pytest -q --numprocesses 2 --dist loadgroup
 
 benchmark: setup  ## Time a PPO step. ARGS=--peers times TRL beside it.
 	$(BIN)/python benchmarks/compare.py $(ARGS)
