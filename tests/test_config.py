@@ -12,6 +12,8 @@ from ppo_lightning.config.changes import algorithm_changes
         (PPOConfig, {"optim": {"final_lr_share": 0.5}}, "optim.final_lr_share"),
         (SFTConfig, {"data": {"val": "rows.csv", "val_size": 3}}, "data.val_size"),
         (SFTConfig, {"sft": {"samples": 0}, "sampling": {"temperature": 0.5}}, "sampling"),
+        (SFTConfig, {"model": {"dtype": "bfloat16"}}, "model.dtype"),
+        (PPOConfig, {"critic": {"kind": "separate"}, "ppo": {"value_coef": 1}}, "ppo.value_coef"),
         (RewardConfig, {"hardware": {"max_rows": 3}}, "hardware.max_rows"),
     ],
 )

@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import ppo_lightning
 from ppo_lightning import DataModule, PPOConfig, PPOModule, SFTConfig, SFTModule
+from ppo_lightning.errors import UserError
 from tests.helpers import RAGGED, fit, ppo_module, variety
 
 SMALL = {"ppo": {"rollout_size": 4}, "sampling": {"max_new_tokens": 4}}
@@ -75,3 +76,15 @@ def test_a_class_is_a_reward_as_it_is_on_the_command_line(model, prompts):
             return [7] * len(completions)
 
     assert fit(ppo_module(model(), prompts, Seven), 1).column("reward/mean") == [7]
+
+
+def test_quantization_of_a_loaded_model_is_refused(model):
+    with pytest.raises(UserError, match=r"model\.quantization"):
+        PPOModule(PPOConfig(model={"quantization": "nf4"}), model=AutoModelForCausalLM.from_pretrained(model()))
+
+
+def test_sft_samples_as_many_as_asked_for_beyond_one_validation_batch(model):
+    config = SFTConfig(model={"name": model()}, sft={"samples": 66}, sampling={"max_new_tokens": 1})
+    module, rows = SFTModule(config), [{"prompt": f"a {number}", "completion": " cat"} for number in range(70)]
+    Trainer(max_steps=1, accelerator="cpu", logger=False).fit(module, datamodule=DataModule(config, rows[:16], rows))
+    assert len(module.samples) == 66

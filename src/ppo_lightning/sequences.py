@@ -8,6 +8,8 @@ from typing import NamedTuple
 PASS_COST = 64
 """About as many padded tokens as cost the same as one more forward pass."""
 
+Rows = Sequence[Sequence[int]]
+
 
 class Tokens(NamedTuple):
     """A sequence, and the [start, end) spans of it whose log-probabilities are wanted. No span starts at 0."""
@@ -42,7 +44,7 @@ def packed_groups(lengths: Sequence[int], budget: int) -> list[list[int]]:
     return [rows for _, rows in groups if rows]
 
 
-def sharing_groups(rows: Sequence[Sequence[int]], budget: int) -> list[list[int]]:
+def sharing_groups(rows: Rows, budget: int) -> list[list[int]]:
     """Return indices in groups of rows that begin alike, and together fit `budget`. A longer row is alone.
 
     A token that is shared counts as a quarter, since its keys and values are still copied.
@@ -57,7 +59,7 @@ def sharing_groups(rows: Sequence[Sequence[int]], budget: int) -> list[list[int]
     return groups
 
 
-def in_sharing_order(rows: Sequence[Sequence[int]]) -> Iterator[tuple[int, int]]:
+def in_sharing_order(rows: Rows) -> Iterator[tuple[int, int]]:
     """Yield each row's index, and how many of its first tokens it takes from the row before."""
     before: tuple[int, ...] = ()
     for row, index in sorted((tuple(row), index) for index, row in enumerate(rows)):

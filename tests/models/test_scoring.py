@@ -150,3 +150,14 @@ def test_tuned_weights_are_not_rounded_by_the_dtype_of_frozen_ones(model):
     policy = load_policy(locate(model()), placement(dtype=torch.bfloat16), NoAdapter())
     stored = AutoModelForCausalLM.from_pretrained(model()).parameters()
     assert all(map(torch.equal, policy.lm.parameters(), stored))
+
+
+def test_the_gradient_of_tied_embeddings_is_right_and_takes_one_matrix(model, monkeypatch):
+    monkeypatch.setattr("ppo_lightning.models.head.WORDS", 50)
+    policy, sequences = load_policy(locate(model()), placement(), NoAdapter()), ragged([(7, 2), (3, 4)])
+    loss, weight = policy(sequences).logprobs.sum(), policy.lm.lm_head.weight
+    with torch.profiler.profile(profile_memory=True) as profile:
+        loss.backward()
+    assert sum(event.self_cpu_memory_usage >= weight.nbytes for event in profile.events()) == 1
+    by_hand(lm := AutoModelForCausalLM.from_pretrained(model()), sequences)[0].sum().backward()
+    torch.testing.assert_close(weight.grad, lm.lm_head.weight.grad, atol=1e-4, rtol=1e-3)

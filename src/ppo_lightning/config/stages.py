@@ -88,6 +88,11 @@ class SupervisedConfig(StageConfig):
     def rows_a_step(self) -> int:
         return self.batch_size
 
+    def idle_settings(self) -> Iterator[str]:
+        yield from super().idle_settings()
+        if self.trains_every_weight and self.model.dtype in ("bfloat16", "float16"):
+            yield "model.dtype acts on frozen weights, and adapter=none has none. hardware.precision=bf16 acts on all."
+
     @model_validator(mode="after")
     def _check_turns(self) -> Self:
         if self.data.every_turn:
@@ -100,7 +105,7 @@ class SFTSettings:
     loss_on: Literal["completion", "all"] = "completion"
     """`completion` covers the completion or the assistant's turns, with the EOS; `all` covers the prompt too."""
     samples: Natural = 4
-    """Completions sampled at each validation, for reading."""
+    """Completions sampled at each validation, for reading. The logs keep the first 8, and callbacks see all."""
 
 
 @settings
@@ -208,6 +213,8 @@ class PPOConfig(StageConfig):
             }
             for key in filter(changed.get, changed):
                 yield f"ppo.{key} acts from a step's second update on. Raise ppo.epochs, or set ppo.minibatch_size."
+        if self.critic.kind == "separate" and ppo.value_coef != plain.value_coef:
+            yield "ppo.value_coef hardly acts on a separate critic, whose pace is set by critic.lr and critic.head_lr."
         if ppo.kl.horizon != plain.kl.horizon and ppo.kl.target is None:
             yield "ppo.kl.horizon acts only with ppo.kl.target."
 

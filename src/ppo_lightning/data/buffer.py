@@ -50,7 +50,7 @@ class ExperienceBuffer:
         """Yield every sequence once an epoch.
 
         The first epoch keeps the rollout's order, which is random already. Its minibatches are thereby those in which
-        the old log-probabilities were computed, and the first ratio is exactly 1 at any precision.
+        the old log-probabilities were computed, and the first ratio is 1 at any precision.
         """
         rows, shuffler = list(range(len(self.experience.sequences))), random.Random(seed)
         for _ in range(epochs):

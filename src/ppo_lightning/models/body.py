@@ -11,14 +11,12 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
-from ppo_lightning.models.attention import PACK
-from ppo_lightning.models.pack import Pack
-from ppo_lightning.sequences import Tokens, packed_groups, padded_groups, sharing_groups
+from ppo_lightning.models.attention import TREE
+from ppo_lightning.models.tree import Tree
+from ppo_lightning.sequences import Rows, Tokens, packed_groups, padded_groups, sharing_groups
 
 CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 """transformers 5.27 renamed the second to the first. State-space models use the third."""
-
-Rows = Sequence[Sequence[int]]
 
 
 class Body:
@@ -33,7 +31,7 @@ class Body:
         self.prefix: nn.Embedding | None = None
         """A soft prompt. Its tokens have the ids from minus its length to -1."""
         self._context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or max_tokens
-        self.packs = self.has_plain_cache = self._takes_trees = False
+        self.packs = self.has_plain_cache = self._trees_are_exact = False
 
     @torch.no_grad()
     def try_fast_paths(self) -> None:
@@ -48,12 +46,12 @@ class Body:
             # A mask of ours would take the place of a sliding window, which shows in the kind of cache.
             if self.has_plain_cache and self.model.is_backend_compatible():
                 is_sdpa = self.model.config._attn_implementation == "sdpa"
-                self._takes_trees = is_sdpa and self._is_exact(self._as_tree, [[1, 0, 0], [1, 0, 1], [1, 1, 0]])
+                self._trees_are_exact = is_sdpa and self._is_exact(self._as_tree, [[1, 0, 0], [1, 0, 1], [1, 1, 0]])
 
     @property
-    def shares(self) -> bool:
-        """Whether rows that begin alike can go through as one `Pack`."""
-        return self.packs and self.has_plain_cache and self._takes_trees
+    def takes_trees(self) -> bool:
+        """Whether rows that begin alike can go through as one `Tree`."""
+        return self.packs and self.has_plain_cache and self._trees_are_exact
 
     def prefixed(self, ids: Sequence[int]) -> Sequence[int]:
         return ids if self.prefix is None else [*range(-self.prefix.num_embeddings, 0), *ids]
@@ -64,10 +62,13 @@ class Body:
 
     def groups(self, rows: Rows) -> list[list[int]]:
         """Return the rows that go through `hidden` together."""
-        lengths, budget = [len(row) for row in rows], min(self.max_tokens, self._context)
-        if self.shares:
-            return sharing_groups(rows, budget)
-        return packed_groups(lengths, budget) if self.packs else padded_groups(lengths, self.max_tokens)
+        if self.takes_trees:
+            return sharing_groups(rows, self.max_tokens)
+        lengths = [len(row) for row in rows]
+        if self.packs:
+            # Attention that is not sdpa may slice its causal mask from a buffer as long as the context.
+            return packed_groups(lengths, min(self.max_tokens, self._context))
+        return padded_groups(lengths, self.max_tokens)
 
     def states(self, sequences: Sequence[Tokens]) -> Tensor:
         """Return the hidden states from which the tokens in the sequences' spans are predicted: [tokens, width]."""
@@ -81,12 +82,12 @@ class Body:
 
     def hidden(self, rows: Rows) -> Tensor:
         """Return the hidden states of all tokens of `rows`, end to end: [tokens, width]."""
-        return self._as_tree(rows) if self.shares else self._end_to_end(rows) if self.packs else self._padded(rows)
+        return self._as_tree(rows) if self.takes_trees else self._end_to_end(rows) if self.packs else self._padded(rows)
 
-    def feed(self, pack: Pack, use_cache: bool = False) -> tuple[Tensor, Any]:
-        """Return the hidden states of the pack's tokens, [tokens, width], and if asked their cache."""
-        ids, positions = (torch.tensor([values], device=self.model.device) for values in (pack.ids, pack.positions))
-        inputs = {**self._inputs(ids), "position_ids": positions, "attention_mask": pack.mask, PACK: pack}
+    def feed(self, tree: Tree, use_cache: bool = False) -> tuple[Tensor, Any]:
+        """Return the hidden states of the tree's tokens, [tokens, width], and if asked their cache."""
+        ids, positions = (torch.tensor([values], device=self.model.device) for values in (tree.ids, tree.positions))
+        inputs = {**self._inputs(ids), "position_ids": positions, "attention_mask": tree.mask, TREE: tree}
         output = self.model(**inputs, use_cache=use_cache)
         return output.last_hidden_state[0], _cache_of(output) if use_cache else None
 
@@ -110,9 +111,9 @@ class Body:
         return {"inputs_embeds": soft.where(ids[..., None] < 0, words)}
 
     def _as_tree(self, rows: Rows) -> Tensor:
-        pack = Pack(rows, self.model.device)
-        places = torch.tensor([place for row in pack.places for place in row], device=pack.device)
-        return self.feed(pack)[0].index_select(0, places)  # Plain indexing adds gradients up in no fixed order.
+        tree = Tree(rows, self.model.device)
+        places = torch.tensor([place for row in tree.places for place in row], device=tree.device)
+        return self.feed(tree)[0].index_select(0, places)  # Plain indexing adds gradients up in no fixed order.
 
     def _end_to_end(self, rows: Rows) -> Tensor:
         # transformers keeps sequences apart where positions restart, but only with no mask and no cache.

@@ -11,6 +11,8 @@ from ppo_lightning.models.matmul import product
 
 KEPT_LOGITS = 2**26
 """How many logits a forward pass keeps for its backward pass. The rest are computed again."""
+WORDS = 4096
+"""How many rows of the weight's gradient are computed at once, so that no temporary is as large as the weight."""
 
 
 class Head:
@@ -60,6 +62,13 @@ class Head:
         return logprobs, entropy
 
 
+def spare_a_dense_gradient(model: PreTrainedModel) -> None:
+    """Add the few rows of the embeddings' gradient into that of a tied head, in place of a second whole matrix."""
+    table = model.get_input_embeddings()
+    if type(table) is nn.Embedding and table.weight is model.get_output_embeddings().weight:
+        table.forward = lambda ids: nn.functional.embedding(ids, table.weight, table.padding_idx, sparse=True)  # type: ignore[method-assign,assignment]
+
+
 class _LogProbs(torch.autograd.Function):
     """A linear head, softmax and gather, with one buffer a chunk that goes from logits to gradient in place."""
 
@@ -79,7 +88,8 @@ class _LogProbs(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, targets = ctx.saved_tensors
         upstream = upstream[:, None] / ctx.temperature
-        hidden_grad, weight_grad = torch.empty_like(hidden), None
+        hidden_grad = torch.empty_like(hidden)
+        weight_grad = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
         with torch.autocast(hidden.device.type, enabled=False):
             for rows in _chunks(hidden):
                 kept = ctx.kept.pop(rows.start, None)
@@ -88,9 +98,9 @@ class _LogProbs(torch.autograd.Function):
                 grad = odds.mul_(-upstream[rows] / total).scatter_add_(1, targets[rows, None], upstream[rows])
                 grad = grad.to(weight.dtype)
                 hidden_grad[rows] = product(grad, weight.T)
-                if ctx.needs_input_grad[1]:
-                    part = product(grad.T, hidden[rows].T)
-                    weight_grad = part if weight_grad is None else weight_grad.add_(part)
+                if weight_grad is not None:
+                    for part, columns in zip(weight_grad.split(WORDS), grad.split(WORDS, dim=1), strict=True):
+                        part += product(columns.T, hidden[rows].T)
         return hidden_grad, weight_grad, None, None, None
 
 

@@ -24,7 +24,7 @@ from ppo_lightning.models.adapters import (
 from ppo_lightning.models.blocks import checkpoint_activations
 from ppo_lightning.models.body import Body
 from ppo_lightning.models.critic import Backbone, ValueHead
-from ppo_lightning.models.head import Head
+from ppo_lightning.models.head import Head, spare_a_dense_gradient
 from ppo_lightning.models.loading import Placement, load_weights
 from ppo_lightning.models.quantization import is_quantized
 from ppo_lightning.pretrained import Source
@@ -90,7 +90,12 @@ class Policy(nn.Module):
         return self._by_micro_batch(sequences, lambda rows: self._values(self._critic_body.states(rows))[None])[0]
 
     def micro_batches(self, sequences: Sequence[Tokens]) -> list[list[int]]:
-        return self.body.micro_batches(sequences)
+        """Return the rows that go through together, in groups that suit a separate critic too."""
+        groups = self.body.micro_batches(sequences)
+        if self.critic is None:
+            return groups
+        parts = ((rows, self.critic.body.micro_batches([sequences[row] for row in rows])) for rows in groups)
+        return [[rows[row] for row in part] for rows, own in parts for part in own]
 
     def predict(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """Return the next token's logits [rows, vocabulary] and a shared critic's values [rows]."""
@@ -141,7 +146,8 @@ class Policy(nn.Module):
         return torch.cat([scored[row] for row in range(len(sequences))], dim=1)
 
     def _score(self, sequences: list[Tokens], temperature: float, entropy: bool = False, valued: bool = True) -> Tensor:
-        weight, hidden = self.head.late_weight(), self.body.states(sequences)
+        weight = self.head.late_weight()  # Before the embeddings are looked up.
+        hidden = self.body.states(sequences)
         targets = torch.tensor([id_ for sequence in sequences for id_ in sequence.target_ids], device=self.device)
         if entropy:
             logprobs, entropies = self.head.logprobs_and_entropy(hidden, targets, temperature)
@@ -205,7 +211,7 @@ def _load(source: Source, placement: Placement, adapter: AdapterSettings | None)
     if isinstance(adapter, NoAdapter):
         model = placement.unfreeze(_merged(source, placement, tuned=True))
         if placement.device.type == "cpu" and not placement.shards:
-            _spare_a_dense_gradient(model)
+            spare_a_dense_gradient(model)
         return model
     model = _language_model(source, placement)
     match adapter:
@@ -214,13 +220,6 @@ def _load(source: Source, placement: Placement, adapter: AdapterSettings | None)
         case LoraSettings():
             return continue_lora(model, source, adapter) if source.adapter else add_lora(model, adapter, "CAUSAL_LM")
     return (load_adapter(model, source) if source.adapter else model).requires_grad_(False)
-
-
-def _spare_a_dense_gradient(model: PreTrainedModel) -> None:
-    """Add the few rows of the embeddings' gradient into that of a tied head, in place of a second whole matrix."""
-    table = model.get_input_embeddings()
-    if type(table) is nn.Embedding and table.weight is model.get_output_embeddings().weight:
-        table.forward = lambda ids: nn.functional.embedding(ids, table.weight, table.padding_idx, sparse=True)  # type: ignore[method-assign,assignment]
 
 
 def _merged(source: Source, placement: Placement, tuned: bool = False) -> PreTrainedModel:

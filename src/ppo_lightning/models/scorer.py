@@ -19,13 +19,11 @@ from ppo_lightning.errors import UserError
 from ppo_lightning.models.adapters import add_lora, merge_adapter
 from ppo_lightning.models.loading import Placement, load_weights
 from ppo_lightning.pretrained import Source
-from ppo_lightning.sequences import PASS_COST, padded_groups
+from ppo_lightning.sequences import PASS_COST, Rows, padded_groups
 
 CARD_FILE = "reward_model.json"
 HEAD_FILE = "head.safetensors"
 CARD_VERSION = 1
-
-Rows = Sequence[Sequence[int]]
 
 
 @dataclass

@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers.cache_utils import DynamicLayer
 
 from ppo_lightning.models.body import Body
-from ppo_lightning.models.pack import Pack
+from ppo_lightning.models.tree import Tree
 
 
 class Prefilled(NamedTuple):
@@ -27,7 +27,7 @@ def prefill(body: Body, prompts: Sequence[Sequence[int]], new_tokens: int, devic
     ids = pad_sequence([torch.tensor(row) for row in rows], batch_first=True, padding_side="left").to(device)
     starts = torch.tensor([ids.shape[1] - len(row) for row in rows], device=device)
     mask = (torch.arange(ids.shape[1], device=device) >= starts[:, None]).long()
-    hidden, cache = _in_packs(body, rows, new_tokens) if body.shares else _in_slices(body, ids, mask, new_tokens)
+    hidden, cache = _in_trees(body, rows, new_tokens) if body.takes_trees else _in_slices(body, ids, mask, new_tokens)
     if len(rows) == len(prompts):
         return Prefilled(hidden, mask, cache)
     copies = torch.tensor([numbers[tuple(prompt)] for prompt in prompts], device=device)
@@ -35,14 +35,14 @@ def prefill(body: Body, prompts: Sequence[Sequence[int]], new_tokens: int, devic
     return Prefilled(hidden[copies], mask[copies], cache)
 
 
-def _in_packs(body: Body, rows: Sequence[Sequence[int]], new_tokens: int) -> tuple[Tensor, Any]:
+def _in_trees(body: Body, rows: Sequence[Sequence[int]], new_tokens: int) -> tuple[Tensor, Any]:
     """Feed prompts without padding, and line their keys and values up in a cache with room to grow."""
     longest, states, layers = max(map(len, rows)), dict[int, Tensor](), list[RoomyLayer]()
     for group in body.groups(rows):
-        pack = Pack([rows[row] for row in group], body.model.device)
-        hidden, cache = body.feed(pack, use_cache=True)
-        # The padding, which is masked, takes copies of the pack's first token.
-        places = torch.tensor([[0] * (longest - len(own)) + own for own in pack.places], device=pack.device)
+        tree = Tree([rows[row] for row in group], body.model.device)
+        hidden, cache = body.feed(tree, use_cache=True)
+        # The padding, which is masked, takes copies of the tree's first token.
+        places = torch.tensor([[0] * (longest - len(own)) + own for own in tree.places], device=tree.device)
         states |= zip(group, hidden[places[:, -1]], strict=True)
         layers = layers or [RoomyLayer(layer, len(rows), longest, new_tokens) for layer in cache.layers]
         for layer, own in zip(layers, cache.layers, strict=True):

@@ -68,6 +68,8 @@ class Stage(LightningModule, Generic[Config]):
         return locate_model(self.config.model)
 
     def use_loaded(self, model: Any, tokenizer: Any) -> None:
+        if model is not None and self.config.model.quantization:
+            raise UserError("model.quantization acts while weights are read. Set model.name in place of model=.")
         if model is not None:
             self.source = Source.of(model, tokenizer)
         elif tokenizer is not None:

@@ -97,7 +97,8 @@ def estimate_memory(
 
     rows = ceil((config.minibatch_size if isinstance(config, PPOConfig) else config.rows_a_step) / ranks)
     tokens = max(longest, min(placement.max_tokens, rows * longest))
-    attended = longest // 2 if is_cpu and (is_full or size == 4) and longest in KEPT_LENGTHS else 0
+    keeps_weights = is_cpu and (is_full or size == 4) and longest >= KEPT_LENGTHS[0]
+    attended = min(longest, KEPT_LENGTHS[-1]) * 2 // 3 if keeps_weights else 0
     values = sum(own.activations(how, hardware.activation_checkpointing, attended) for own, how in learners.values())
     working = {"activations": tokens * values * (4 if is_full and is_cpu else size if is_cpu else max(size, 2))}
     if not isinstance(config, RewardConfig):

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
-import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
@@ -126,30 +125,32 @@ class PPOModule(Stage[PPOConfig]):
 
     def accumulate_gradients(self, minibatch: Experience) -> tuple[float, float]:
         """Return the mean KL a token from the rollout's policy, and the largest gap to the sampler."""
-        config, weights, names = self.config, minibatch.weights(self.config.ppo.average_by), list[str]()
+        config, weights = self.config, minibatch.weights(self.config.ppo.average_by)
 
-        def measure(rows: list[int]) -> Tensor:
+        def measure(rows: list[int]) -> dict[str, Tensor]:
             experience = minibatch.select(rows)
             now = self.policy(experience.sequences, config.sampling.temperature, entropy=config.ppo.entropy_coef > 0)
-            losses, measures = token_losses(now, experience, config, self.kl_controller.coef)
-            gaps = (now.logprobs.detach() - experience.sampler_logprobs).abs()
-            names[:] = measures
-            loss = (losses * weights[minibatch.tokens_of(rows)]).sum()
-            return torch.stack([loss, gaps.max(), *(values.detach().float().sum() for values in measures.values())])
+            losses, logged = token_losses(now, experience, config, self.kl_controller.coef)
+            return {
+                "loss": (losses * weights[minibatch.tokens_of(rows)]).sum(),
+                "gap": (now.logprobs - experience.sampler_logprobs).abs().max(),
+                **{name: values.float().sum() for name, values in logged.items()},
+            }
 
-        _, gaps, *sums = self.updater.accumulate(minibatch.sequences, self.policy.micro_batches, measure).T
-        means = {name: values.sum() / len(weights) for name, values in zip(names, sums, strict=True)}
+        measures = self.updater.accumulate(minibatch.sequences, self.policy.micro_batches, measure)
+        means = {name: sums.sum() / len(weights) for name, sums in measures.items() if name not in ("loss", "gap")}
         self.means.add(means, weight=len(weights))
-        return means["policy/step_kl"].item(), gaps.max().item()
+        return means["policy/step_kl"].item(), measures["gap"].max().item()
 
     def accumulate_mix(self, batch: Sequence[Tokens]) -> None:
         """Add the gradient of a language-modelling loss on other text, as InstructGPT does against forgetting."""
         coef, tokens = self.config.mix.coef, sum(row.targets for row in batch)
 
-        def measure(rows: list[int]) -> Tensor:
-            return -coef * self.policy([batch[row] for row in rows], valued=False).logprobs.sum()[None] / tokens
+        def measure(rows: list[int]) -> dict[str, Tensor]:
+            return {"loss": -coef * self.policy([batch[row] for row in rows], valued=False).logprobs.sum() / tokens}
 
-        self.means.add({"loss/mix": self.updater.accumulate(batch, self.policy.micro_batches, measure).sum() / coef})
+        losses = self.updater.accumulate(batch, self.policy.micro_batches, measure)["loss"]
+        self.means.add({"loss/mix": losses.sum() / coef})
 
     def on_validation_start(self) -> None:
         super().on_validation_start()

@@ -64,10 +64,9 @@ class SFTModule(SupervisedStage[SFTConfig]):
         self.val_loss.update(
             -self.ranks.map_tensors(lambda own: self.policy(own).logprobs, batch).to(self.placement.device)
         )
-        if batch_idx == 0:
-            self.samples = self._sample(batch[: self.config.sft.samples])
 
     def on_validation_epoch_end(self) -> None:
+        self.samples = self._sample(self.data.split.val[: self.config.sft.samples])
         perplexity = torch.exp(self.val_loss.compute())
         self.validation_metrics = self.report({"val/loss": self.val_loss, "val/perplexity": perplexity})
 

@@ -27,10 +27,12 @@ class SupervisedStage(Stage[Config]):
 
     def training_step(self, batch: Sequence[Any]) -> dict[str, Any]:
         (count, tokens), stopwatch = self.size(batch), Stopwatch(self.placement.device)
+
+        def measure(rows: list[int]) -> dict[str, Tensor]:
+            return {"loss": self.losses([batch[row] for row in rows]).sum() / count}
+
         with stopwatch("step"):
-            loss = self.updater.accumulate(
-                batch, self.micro_batches, lambda rows: self.losses([batch[row] for row in rows]).sum()[None] / count
-            ).sum()
+            loss = self.updater.accumulate(batch, self.micro_batches, measure)["loss"].sum()
             self.is_mid_update = True
             update = self.updater.apply()
         speed = {"tokens/total": tokens, "tokens/per_s": tokens / stopwatch.seconds["step"]}

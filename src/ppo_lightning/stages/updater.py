@@ -35,24 +35,28 @@ class Updater:
             group["lr"] = rate * share
 
     def accumulate(
-        self, batch: Sequence[Row], plan: Callable[[list[Row]], list[list[int]]], measure: Callable[[list[int]], Tensor]
-    ) -> Tensor:
+        self,
+        batch: Sequence[Row],
+        plan: Callable[[list[Row]], list[list[int]]],
+        measure: Callable[[list[int]], dict[str, Tensor]],
+    ) -> dict[str, Tensor]:
         """Add up the gradient of a batch, of which each rank takes its share in the micro-batches that `plan` gives.
 
-        `measure` turns rows into [measures], the first of which is their part of the loss. Return every micro-batch's
-        measures from every rank, [micro-batches, measures].
+        `measure` turns rows into scalars, of which `loss` is their part of the loss. Return each of those for every
+        micro-batch of every rank, [micro-batches].
         """
         shares = self.ranks.shares(len(batch))
         plans = [[[share[row] for row in rows] for rows in plan([batch[row] for row in share])] for share in shares]
-        own, passes, measures = plans[self.ranks.index], max(map(len, plans)), []
+        own, passes, table = plans[self.ranks.index], max(map(len, plans)), []
         unsynchronised = getattr(self.module.trainer.strategy, "block_backward_sync", nullcontext)
         for number in range(passes):
+            # A rank that has run out of rows still joins the collectives, with a pass that counts for nothing.
+            rows, counts = (own[number], 1) if number < len(own) else ([0], 0)
             with unsynchronised() if number < passes - 1 else nullcontext():
-                # A rank that has run out of rows still joins the collectives, with a pass that counts for nothing.
-                measures.append(measure(own[number]) if number < len(own) else measure([0]) * 0)
-                self.module.manual_backward(measures[-1][0] * self.ranks.count)  # The ranks' gradients are averaged.
-            measures[-1] = measures[-1].detach()
-        return torch.cat(self.ranks.gather(torch.stack(measures).cpu()))
+                measures = measure(rows)
+                self.module.manual_backward(measures["loss"] * counts * self.ranks.count)  # Ranks are averaged.
+            table.append(torch.stack([*measures.values()]).detach() * counts)
+        return dict(zip(measures, torch.cat(self.ranks.gather(torch.stack(table).cpu())).T, strict=True))
 
     def apply(self) -> dict[str, float]:
         """Clip the gradients and take an optimizer step, unless they are not finite. Return the metrics of that."""

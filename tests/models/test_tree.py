@@ -6,10 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM
 
-from ppo_lightning.config.groups import NoAdapter
+from ppo_lightning.config.groups import LoraSettings, NoAdapter, PromptSettings
 from ppo_lightning.models import attention
-from ppo_lightning.models.pack import Pack
+from ppo_lightning.models.critic import Backbone
 from ppo_lightning.models.policy import load_policy
+from ppo_lightning.models.tree import Tree
 from ppo_lightning.pretrained import locate
 from ppo_lightning.sequences import Tokens, sharing_groups
 from tests.helpers import placement, sampler_for
@@ -21,11 +22,11 @@ PROMPTS = [[*SYSTEM, 5, 6], [*SYSTEM, 5, 7, 8], [*SYSTEM, 5, 6], [9, 9], SYSTEM,
 
 
 @given(ROWS)
-def test_each_token_of_a_pack_sees_exactly_its_own_row_so_far(rows):
-    pack = Pack(rows, torch.device("cpu"))
-    mask = torch.ones(len(pack.ids), len(pack.ids)).tril() if pack.mask is None else pack.mask[0, 0]
-    for row, places in zip(rows, pack.places, strict=True):
-        assert [(pack.positions[place], pack.ids[place]) for place in places] == [*enumerate(row)]
+def test_each_token_of_a_tree_sees_exactly_its_own_row_so_far(rows):
+    tree = Tree(rows, torch.device("cpu"))
+    mask = torch.ones(len(tree.ids), len(tree.ids)).tril() if tree.mask is None else tree.mask[0, 0]
+    for row, places in zip(rows, tree.places, strict=True):
+        assert [(tree.positions[place], tree.ids[place]) for place in places] == [*enumerate(row)]
         for position, place in enumerate(places):
             assert mask[place].nonzero()[:, 0].tolist() == places[: position + 1]
 
@@ -35,7 +36,7 @@ def test_sharing_groups_hold_each_row_once_within_the_budget(rows, budget):
     groups = sharing_groups(rows, budget)
     assert sorted(row for group in groups for row in group) == [*range(len(rows))]
     for group in groups:
-        assert len(group) == 1 or len(Pack([rows[row] for row in group], torch.device("cpu")).ids) <= budget
+        assert len(group) == 1 or len(Tree([rows[row] for row in group], torch.device("cpu")).ids) <= budget
 
 
 @pytest.mark.parametrize(
@@ -47,13 +48,13 @@ def test_rows_that_begin_alike_get_the_logprobs_and_gradients_of_each_alone(
     model, architecture, shares, kept_lengths, monkeypatch
 ):
     monkeypatch.setattr(attention, "KEPT_LENGTHS", kept_lengths)
-    monkeypatch.setattr(attention, "BLOCK", 3)
+    monkeypatch.setattr(attention, "TILE", 3)
     policy = load_policy(locate(model(architecture)), placement(), NoAdapter())
     lm = AutoModelForCausalLM.from_pretrained(model(architecture))
     sequences = [
         Tokens.join(*row) for row in zip(PROMPTS, ([1, 2, 3], [4], [1, 2, 4, 4], [7], [5], [1, 2, 3]), strict=True)
     ]
-    assert policy.body.shares == shares
+    assert policy.body.takes_trees == shares
     ours, theirs = policy(sequences).logprobs, by_hand(lm, sequences)[0]
     torch.testing.assert_close(ours, theirs, atol=2e-5, rtol=0)
     for logprobs in (ours, theirs):
@@ -71,15 +72,29 @@ def test_a_shared_beginning_is_fed_once_and_changes_no_sample(model):
     assert fed[0] == len(SYSTEM) + len([5, 6, 7, 8, 9, 9])
 
 
-def test_a_long_row_alone_gets_the_same_gradient_from_kept_attention_weights(model, monkeypatch):
-    policy = load_policy(locate(model("llama")), placement(), NoAdapter())
-    sequence, gradients = Tokens.join([*SYSTEM, *SYSTEM], [1, 2, 3]), []
-    monkeypatch.setattr(attention, "BLOCK", 8)
-    for kept_lengths, is_in_blocks in ((range(0), False), (range(100), True)):
+@pytest.mark.parametrize("adapter", [NoAdapter(), LoraSettings(layers=1), PromptSettings(tokens=3)], ids=str)
+@pytest.mark.parametrize("rows", [1, 3])
+def test_kept_attention_weights_give_the_kernels_gradient(model, adapter, rows, monkeypatch):
+    policy = load_policy(locate(model("llama", num_attention_heads=4, num_key_value_heads=2)), placement(), adapter)
+    if rows > 1:
+        policy.checkpoint_activations()
+    sequences, gradients = [Tokens.join([*SYSTEM, *prompt], [1, 2, 3]) for prompt in PROMPTS[:rows]], []
+    monkeypatch.setattr(attention, "TILE", 8)
+    for kept_lengths in (range(0), range(100)):
         monkeypatch.setattr(attention, "KEPT_LENGTHS", kept_lengths)
         with torch.profiler.profile() as profile:
-            policy([sequence]).logprobs.sum().backward()
-        assert any(event.name == "aten::baddbmm" for event in profile.events()) == is_in_blocks
-        gradients.append(torch.cat([weight.grad.flatten() for weight in policy.parameters()]))
+            policy(sequences).logprobs.sum().backward()
+        assert any(event.name == "aten::baddbmm" for event in profile.events()) == bool(kept_lengths)
+        gradients.append(torch.cat([x.grad.flatten() for x in policy.parameters() if x.requires_grad]))
         policy.zero_grad()
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-3)
+
+
+def test_a_critic_that_takes_no_trees_stays_within_the_token_budget(model):
+    policy, fed = load_policy(locate(model("gpt2")), placement(max_tokens=40)), []
+    critic = AutoModelForCausalLM.from_pretrained(model("gpt_neo"))
+    policy.critic = Backbone(critic, NoAdapter(), placement(max_tokens=40))
+    sequences = [Tokens.join(SYSTEM, [number, 2]) for number in range(6)]
+    critic.get_input_embeddings().register_forward_hook(lambda _, ids, __: fed.append(ids[0].numel()))
+    assert len(policy.body.micro_batches(sequences)) == 1
+    assert len(policy.separate_values(sequences)) == 12 and max(fed) <= 40

@@ -9,7 +9,7 @@ from torch import Tensor
 from ppo_lightning.sequences import in_sharing_order
 
 
-class Pack:
+class Tree:
     """The tree of the rows' tokens, laid out depth first. A token sees itself and its ancestors."""
 
     def __init__(self, rows: Sequence[Sequence[int]], device: torch.device) -> None:
