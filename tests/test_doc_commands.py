@@ -59,6 +59,8 @@ def test_pages_commands_succeed(command, model, page, monkeypatch):
     Path("my_reward.py").write_text(code_block("README.md", "python") + code_block("docs/rewards.md", "python"))
     Path("my_conf/reward").mkdir(parents=True)
     Path("my_conf/reward/brief.yaml").write_text(code_block("docs/rewards.md", "yaml"))
+    Path("my_conf/experiment").mkdir()
+    Path("my_conf/experiment/polite.yaml").write_text(code_block("docs/training.md", "yaml"))
     monkeypatch.setattr(sys, "stdin", io.StringIO("Hello\n"))
     for number, (program, *arguments) in enumerate(commands_of(page)):
         name, given = program.removeprefix("ppo-"), " ".join(arguments)

@@ -38,6 +38,21 @@ def test_combined_reward_in_a_folder_of_ones_own_trains(command, model):
     ].keys()
 
 
+def test_experiment_of_ones_own_is_validated_on_its_own_data_and_needs_its_header(command, model):
+    (file := Path("my_conf/experiment/polite.yaml")).parent.mkdir(parents=True)
+    file.write_text(text := code_block("docs/training.md", "yaml"))
+    Path("my_reward.py").write_text(code_block("README.md", "python"))
+    Path("prompts.csv").write_text("prompt\n" + "".join(f"cat {number}\n" for number in range(20)))
+    job = ["--config-dir", "my_conf", "experiment=polite", f"model.name={model()}", "max_steps=1", "ppo.rollout_size=2"]
+    command("train", *job, "output_dir=run")
+    result = command("evaluate", "run=run")
+    assert all(row["prompt"].startswith("cat ") for row in read_jsonl("run/evaluation/samples.jsonl"))
+    assert "the intervals are too narrow" in result.err
+    for headless in (text.partition("\n")[2], "seed: 1"):
+        file.write_text(headless)
+        assert "# @package _global_" in command("train", *job, "output_dir=other", fails=True).err
+
+
 def test_python_example_exports_a_model(model):
     example = code_block("docs/python.md", "python").replace("max_steps=20", "max_steps=2")
     exec(example.replace("PPOConfig(", f"PPOConfig(model={{'name': {model()!r}}}, "), {})

@@ -1,17 +1,19 @@
 """The modules under a user's own Trainer."""
 
+from pathlib import Path
+
 import datasets
 import pytest
 import torch
-from lightning import Trainer
+from lightning import Callback, Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 import ppo_lightning
-from ppo_lightning import DataModule, PPOConfig, PPOModule, SFTConfig, SFTModule
+from ppo_lightning import DataModule, PPOConfig, PPOModule, RewardConfig, RewardModule, SFTConfig, SFTModule
 from ppo_lightning.errors import UserError
-from tests.helpers import RAGGED, fit, ppo_module, variety
+from tests.helpers import RAGGED, fit, ppo_module, snapshot, variety
 
 SMALL = {"ppo": {"rollout_size": 4}, "sampling": {"max_new_tokens": 4}}
 
@@ -88,3 +90,72 @@ def test_sft_samples_as_many_as_asked_for_beyond_one_validation_batch(model):
     module, rows = SFTModule(config), [{"prompt": f"a {number}", "completion": " cat"} for number in range(70)]
     Trainer(max_steps=1, accelerator="cpu", logger=False).fit(module, datamodule=DataModule(config, rows[:16], rows))
     assert len(module.samples) == 66
+
+
+def logits_of(folder):
+    return AutoModelForCausalLM.from_pretrained(folder)(torch.tensor([[5, 6, 7]])).logits
+
+
+@pytest.mark.parametrize("settings", [{}, {"critic": {"kind": "separate"}}])
+def test_merged_export_leaves_the_module_as_it_was(model, prompts, settings):
+    class Exporter(Callback):
+        def on_train_batch_end(self, trainer, module, *_):
+            module.export(f"merged{trainer.global_step}", merged=True)
+
+    plain, module = (ppo_module(model(), prompts, optim={"lr": 0.01}, **settings) for _ in range(2))
+    assert fit(module, 3, callbacks=[Exporter()]).samples == fit(plain, 3).samples
+    module.export("adapter")
+    torch.testing.assert_close(logits_of("merged3"), logits_of("adapter"), atol=1e-4, rtol=1e-4)
+    assert not torch.allclose(logits_of("merged3"), logits_of(model()), atol=1e-3)
+
+
+def test_reward_model_exports_alike_twice_with_what_it_learned(model):
+    config = RewardConfig(model={"name": model()}, adapter={"kind": "lora"}, optim={"lr": 0.01})
+    module, rows = RewardModule(config), [{"text": "a cat", "score": 1}, {"text": "a dog", "score": 0}]
+    Trainer(max_steps=3, accelerator="cpu", logger=False).fit(module, datamodule=DataModule(config, rows, rows))
+    for folder in ("first", "second"):
+        module.export(folder)
+        score = AutoModelForSequenceClassification.from_pretrained(folder)(torch.tensor([[5, 6, 7]])).logits
+        assert score.item() == pytest.approx(module.scorer([[5, 6, 7]]).item(), abs=1e-4) and score.item() != 0
+
+
+def test_export_needs_a_trained_module_and_a_new_or_empty_folder(model, prompts):
+    module = ppo_module(model(), prompts)
+    with pytest.raises(UserError, match=r"Call Trainer\.fit"):
+        module.export("mine")
+    fit(module, 1)
+    Path("mine").mkdir()
+    module.export("mine")
+    before = snapshot("mine")
+    with pytest.raises(UserError, match="never overwrites"):
+        module.export("mine", merged=True)
+    assert snapshot("mine") == before
+
+
+@pytest.mark.parametrize(
+    ("make", "cure"),
+    [
+        (lambda: PPOModule(PPOConfig(), model="gpt2"), "model={'name': 'gpt2'}"),
+        (lambda: PPOModule(PPOConfig(), [variety, variety]), "Pass one function"),
+        (lambda: SFTModule(PPOConfig()), "Pass SFTConfig"),
+    ],
+)
+def test_wrong_argument_is_refused_at_once(make, cure):
+    with pytest.raises(UserError, match=cure):
+        make()
+
+
+def test_configs_that_differ_are_refused(model):
+    one, other = (PPOConfig(model={"name": model()}, ppo={"rollout_size": size}) for size in (4, 12))
+    trainer = Trainer(max_steps=1, accelerator="cpu", logger=False)
+    with pytest.raises(UserError, match=r"differ in ppo\.rollout_size\."):
+        trainer.fit(PPOModule(one, variety), datamodule=DataModule(other, RAGGED))
+
+
+def test_adapter_over_quantized_weights_is_merged_into_the_whole_ones(model, prompts):
+    module = ppo_module(model("llama"), prompts, optim={"lr": 0.01})
+    module.config.model.quantization = "nf4"
+    fit(module, 2)
+    module.export("merged", merged=True)
+    module.export("adapter")
+    torch.testing.assert_close(logits_of("merged"), logits_of("adapter"), atol=1e-4, rtol=1e-4)

@@ -5,12 +5,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ppo_lightning import DataModule, SFTConfig
+from ppo_lightning.config.groups import DataSettings
 from ppo_lightning.data.display import display
 from ppo_lightning.data.examples import prompt_examples, reward_examples
 from ppo_lightning.data.layouts import Record
 from ppo_lightning.data.order import Order
+from ppo_lightning.data.readers import rows_of
 from ppo_lightning.data.rows import Row
 from ppo_lightning.data.sft import sft_examples
+from ppo_lightning.data.source import DataReader
+from ppo_lightning.pretrained import locate
 from tests.data.test_layouts import turns
 from tests.helpers import formatter_for, write_jsonl
 
@@ -103,3 +107,11 @@ def test_each_row_comes_once_an_epoch(rows, batch_size, full_batches):
     order = Order(rows, batch_size, 0, full_batches)
     drawn = [row for step in range(order.steps(3)) for row in order.batch(step)]
     assert all(sorted(drawn[epoch * rows : (epoch + 1) * rows]) == list(range(rows)) for epoch in range(3))
+
+
+def test_unused_columns_are_those_of_each_source(model):
+    reader = DataReader.for_prompts(DataSettings(), locate(model()), 4)
+    rows = {"data.train": {"prompt": "a", "answer": "b"}, "data.val": {"prompt": "c", "topic": "d"}}
+    reader.given = {key: rows_of([row], key) for key, row in rows.items()}
+    assert all(list(reader.examples(key)) for key in rows)
+    assert [account.unused_columns for account in reader.accounts] == [["answer"], ["topic"]]

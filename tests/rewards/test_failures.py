@@ -72,8 +72,18 @@ def test_function_for_trl_works_unchanged(model, tmp_path, chat):
     prompt = [{"role": "user", "content": "a cat"}] if chat else "a cat"
     data = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": prompt, "task": task} for task in ("long", "other")])
     settings = {"ppo": {"advantage": "grpo"}, "sampling": {"stop_at_eos": False}}
-    assert fit(ppo_module(model(chat=chat), data, for_trl, **settings), 2).column("reward/mean") == [3, 3]
+    run = fit(ppo_module(model(chat=chat), data, for_trl, **settings), 2)
+    assert run.column("reward/mean") == [3, 3] and run.column("reward/unjudged") == [4, 4]
     assert seen == [(0, 2, True), (1, 2, True)]
+
+
+@pytest.mark.parametrize(
+    ("key", "cure"), [("completion_ids", "Declare it"), ("key_word", "Declare it"), ("colour", "KeyError: 'colour'")]
+)
+def test_key_that_only_comes_by_name_is_explained(key, cure):
+    reward = RewardTerms.of(lambda **columns: columns[key])
+    with pytest.raises(UserError, match=cure):
+        reward.score([Record(Row({"Key Word": "a"}, "here"), "")], ["a"])
 
 
 def test_stated_score_does_not_hide_a_reward_that_is_broken(command, ppo_job):

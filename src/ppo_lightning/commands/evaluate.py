@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 INHERITED = ("seed", "model", "data", "sampling", "reward")
+FEW_PROMPTS = 10
 
 
 def main() -> None:
@@ -57,6 +58,8 @@ def _evaluate(values: Values, given: list[str]) -> None:
     about = {"format_version": FORMAT_VERSION, "prompts": len(prompts), "config": asdict(config)}
     report.write(output, comparison, metrics, about)
     stdout.print(report.table(metrics))
+    if len(prompts) < FEW_PROMPTS:
+        log.warning("Warning: with under %d prompts, the intervals are too narrow. Give more as data.val.", FEW_PROMPTS)
     stdout.print(printable(f"The figures, a plot and the samples side by side are in {output}"))
 
 

@@ -13,6 +13,8 @@ from ppo_lightning.config.base import flatten
 from ppo_lightning.config.stages import STAGE_CONFIGS
 from ppo_lightning.errors import UserError, first_line
 
+NO_HEADER = "An experiment's file sets keys at the top level. Make its first line `# @package _global_`."
+
 
 def is_expected(error: Exception) -> bool:
     """Tell whether `error` gets a message, in place of a traceback."""
@@ -51,6 +53,8 @@ def explain(error: Exception, command: str) -> str:
         )
     if isinstance(error, OSError) and not isinstance(error, HydraException):
         return f"{error}. Check the path, its permissions and the free space."
+    if "@experiment." in str(error):
+        return NO_HEADER
     if unknown := re.match(r"Could not override '(.+?)'", str(error)):
         return _unknown_key(unknown[1], command)
     return f"{first_line(error)} See --help."

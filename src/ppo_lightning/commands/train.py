@@ -5,9 +5,12 @@ from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
+from omegaconf import OmegaConf
 
 from ppo_lightning.callbacks.run_folder import RunFolder, find_checkpoints
 from ppo_lightning.commands.app import Values, over_run, run_command, take
+from ppo_lightning.commands.mistakes import NO_HEADER
+from ppo_lightning.commands.schemas import CONF
 from ppo_lightning.commands.sweeps import run_trial
 from ppo_lightning.config.base import parse
 from ppo_lightning.config.paths import make_paths_absolute
@@ -29,7 +32,15 @@ def stage_config(values: Values, given: list[str]) -> StageConfig:
     return parse(STAGE_CONFIGS[values["stage"]], values)
 
 
+def _has_a_presets_val_alone(data: Values) -> bool:
+    """Tell whether a YAML file has replaced the training file of a preset, and left its validation file."""
+    presets: list[Any] = [OmegaConf.load(path) for path in (CONF / "data").glob("*.yaml")]
+    return any(preset.get("val") == data["val"] and preset.get("train") != data["train"] for preset in presets)
+
+
 def _run_or_trial(values: Values, given: list[str]) -> float | None:
+    if "experiment" in values:
+        raise UserError(NO_HEADER)
     sweep = parse(RunSettings, {"sweep": values["sweep"]}).sweep
     if HydraConfig.get().mode == RunMode.MULTIRUN:
         return run_trial(lambda: _train(values, given), sweep, values["stage"])
@@ -40,6 +51,8 @@ def _run_or_trial(values: Values, given: list[str]) -> float | None:
 
 
 def _train(values: Values, given: list[str]) -> dict[str, Any] | None:
+    if values["data"]["val"] and "data.val" not in given and _has_a_presets_val_alone(values["data"]):
+        values["data"]["val"] = None
     if values["resume"] not in (None, "auto"):
         values = _with_resumed_settings(values, given)
     run = take(values, RunSettings)

@@ -1,7 +1,7 @@
 """Recognising which columns hold what, and turning a row into the record that a stage needs."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from ppo_lightning.config.groups import DataSettings
@@ -52,10 +52,10 @@ class Layout:
         self._found: dict[tuple[str, ...], dict[str, str]] = {}
         self._used = set(self.template.fields if self.template else ())
 
-    def unused_columns(self) -> list[str]:
-        """Return the columns of the rows so far that went into no record."""
+    def unused(self, columns: Iterable[str]) -> list[str]:
+        """Return those of `columns` that have gone into no record so far."""
         used = {plain_name(part) for name in self._used for part in (name, name.partition(".")[0])}
-        return [*dict.fromkeys(name for names in self._found for name in names if plain_name(name) not in used)]
+        return [name for name in columns if plain_name(name) not in used]
 
     def prompt(self, row: Row) -> Record:
         """Return what a policy is to continue."""

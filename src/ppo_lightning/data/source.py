@@ -93,8 +93,10 @@ class DataReader:
         if key not in self.given:
             account.files, account.files_left_out = len(find_files(source, key)), files_left_out(source, key)
         self.accounts.append(account)
+        columns: dict[str, Any] = {}
         for record in tqdm(self.records(key), f"Reading {key}", unit=" rows", delay=2, mininterval=1, leave=False):
             account.read += 1
+            columns.update(record.row.fields)
             try:
                 examples = self._examples(record)
             except Dropped as reason:
@@ -106,7 +108,7 @@ class DataReader:
             account.split += len(examples) > 1
             self._note_pitfalls(record, account)
             yield record, examples
-        account.unused_columns = self.layout.unused_columns()
+        account.unused_columns = self.layout.unused(columns)
         if account.dropped.total() == account.read:
             raise UserError(f"{account}\nNo row is left. Check data.columns; ppo-preview shows how rows are read.")
 

@@ -43,6 +43,10 @@ class Function(Part[None]):
             answer = asyncio.run(answer) if inspect.iscoroutine(answer) else answer
             answer = list(answer) if isinstance(answer, Iterator) else answer
         except Exception as error:
+            if isinstance(error, KeyError) and self._is_withheld(key := str(error).strip("'"), arguments, records):
+                raise Misfit(
+                    f"The reward {self.name} looked for `{key}`, which only comes by name. Declare it as an argument."
+                ) from error
             raise Raised(f"the reward {self.name} raised {describe(error)}\nMend it, and run again.") from error
         is_scalar = isinstance(answer, str | dict) or getattr(answer, "ndim", None) == 0
         is_list = isinstance(answer, Iterable) and not is_scalar
@@ -56,7 +60,7 @@ class Function(Part[None]):
 
     def _arguments(self, records: Sequence[Record]) -> dict[str, Any]:
         batch, parameters = _batch(records), inspect.signature(self.reward).parameters.values()
-        on_request = {"completion_ids": [list(record.ids) for record in records], "trainer_state": self.state}
+        on_request = self._on_request(records)
         arguments = dict(batch) if any(p.kind is p.VAR_KEYWORD for p in parameters) else {}
         for parameter in parameters:
             if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
@@ -66,9 +70,18 @@ class Function(Part[None]):
             elif parameter.default is parameter.empty:
                 raise Misfit(
                     f"The reward {self.name} takes `{parameter.name}`, which is not among {', '.join(batch)}. "
-                    "Rename the argument, or add that column to the data."
+                    f"Rename the argument, or add that column to the data ({records[0].row.where})."
                 )
         return arguments
+
+    def _on_request(self, records: Sequence[Record]) -> dict[str, Any]:
+        return {"completion_ids": [list(record.ids) for record in records], "trainer_state": self.state}
+
+    def _is_withheld(self, key: str, arguments: dict[str, Any], records: Sequence[Record]) -> bool:
+        """Tell whether the function has `**columns`, and would get `key` only by declaring it."""
+        takes_all = any(p.kind is p.VAR_KEYWORD for p in inspect.signature(self.reward).parameters.values())
+        offered = self._on_request(records) | _batch(records)
+        return takes_all and key not in arguments and lookup(offered, key) is not MISSING
 
 
 def _batch(records: Sequence[Record]) -> dict[str, list[Any]]:

@@ -63,6 +63,8 @@ class Scores(NamedTuple):
     """Under the names by which they are logged. A reward that is not a combination has none. NaN is unjudged."""
     failed: int
     """How many scores are `reward_errors.score`."""
+    unjudged: int
+    """How many completions got None from every term, and so count as 0."""
 
 
 @dataclass
@@ -102,6 +104,8 @@ class RewardTerms:
 
     @classmethod
     def of(cls, reward: Reward) -> "RewardTerms":
+        if not callable(reward):
+            raise UserError(f"reward= got a {type(reward).__name__}. Pass one function, which may add up several.")
         function = Function(reward)
         return cls([Term(function.name, function)])
 
@@ -122,9 +126,10 @@ class RewardTerms:
         ]
         scores = [torch.tensor([outcome.score for outcome in own]) for own in outcomes]
         scored = list(zip(self.terms, scores, strict=True))
-        if not self._has_warned and (unjudged := torch.stack(scores).isnan().all(0)).any():
+        unjudged = torch.stack(scores).isnan().all(0)
+        if unjudged.any() and not self._has_warned:
             where = records[int(unjudged.int().argmax())].row.where
-            log.warning("%s: every reward gave None, so the row gets 0, as any later such row will.", where)
+            log.warning("%s: every reward gave None. Such rows get 0, and count as reward/unjudged.", where)
             self._has_warned = True
         is_empty = torch.tensor([not text.strip() for text in completions])
         return Scores(
@@ -132,6 +137,7 @@ class RewardTerms:
             self._combine([(scores - term.part.mean) / term.part.std for term, scores in scored], is_empty),
             {f"reward/terms/{term.name}": scores for term, scores in scored if self.combination},
             self.failures.count(outcomes),
+            int(unjudged.sum()),
         )
 
     def _combine(self, scores: list[Tensor], is_empty: Tensor) -> Tensor:

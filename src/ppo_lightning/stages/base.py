@@ -2,10 +2,11 @@
 
 import logging
 from collections.abc import Mapping
+from copy import copy
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import torch
 from lightning import LightningModule
@@ -18,12 +19,13 @@ from ppo_lightning.config.stages import FORMAT_VERSION, StageConfig
 from ppo_lightning.data.datamodule import DataModule
 from ppo_lightning.data.formatter import Formatter
 from ppo_lightning.errors import UserError
+from ppo_lightning.files import replacing
 from ppo_lightning.models.allocator import keep_freed_memory
 from ppo_lightning.models.loading import Placement
 from ppo_lightning.models.weights import fingerprint_of, load_trained_state, trained_state
 from ppo_lightning.pretrained import Source, locate_model
 from ppo_lightning.seeding import derive_seed
-from ppo_lightning.stages.placement import placement_under
+from ppo_lightning.stages.placement import export_placement, placement_under
 from ppo_lightning.stages.strategy import ShardedStrategy
 from ppo_lightning.stages.updater import Updater
 
@@ -35,12 +37,18 @@ Config = TypeVar("Config", bound=StageConfig)
 class Stage(LightningModule, Generic[Config]):
     """A stage under manual optimization, whose `global_step` rises once a `training_step`."""
 
+    config_class: ClassVar[type[StageConfig]]
     goal: ClassVar[tuple[str, int]] = ("val/loss", -1)
     """The validation metric that says which step was best, and its sign."""
+    merges_by_default: ClassVar[bool] = False
 
     def __init__(self, config: Config) -> None:
         super().__init__()
-        self.config = config
+        if not isinstance(config, self.config_class):
+            raise UserError(
+                f"{type(self).__name__} got a {type(config).__name__}. Pass {self.config_class.__name__}(...)."
+            )
+        self.config: Config = config
         self.automatic_optimization = False
         self.is_built = False
         self.is_mid_update = False
@@ -55,9 +63,32 @@ class Stage(LightningModule, Generic[Config]):
         """Load the models that a checkpoint restores. It needs no Trainer."""
         raise NotImplementedError
 
-    def export(self, folder: str | Path, merged: bool | None = None) -> None:
-        """Write the model for plain transformers or peft. Merging an adapter ends this module's training."""
+    def write_model(self, folder: Path, merged: bool | None) -> None:
+        """Write the model as a Hugging Face folder. Merging an adapter uses this module up."""
         raise NotImplementedError
+
+    def export(self, folder: str | Path, merged: bool | None = None) -> None:
+        """Write the model into a new folder, for plain transformers or peft. Training can go on afterwards."""
+        if not self.is_built:
+            raise UserError("The module has no model yet. Call Trainer.fit before export.")
+        if self.ranks.index > 0:
+            return
+        if (path := Path(folder).expanduser().resolve()).is_file() or any(path.glob("*")):
+            raise UserError(f"{folder} exists, and export never overwrites. Give a new folder.")
+        merges = self.config.adapter.kind == "lora" and (self.merges_by_default if merged is None else merged)
+        with replacing(path) as draft:
+            (self._spare() if merges else self).write_model(draft, merged)
+
+    def _spare(self) -> Self:
+        """Return this module with a second model, unquantized and on the CPU, that has the same trained weights."""
+        spare = copy(self)
+        spare._modules = dict(self._modules)
+        with torch.random.fork_rng(devices=[]):
+            spare.load(export_placement(self.config), self.formatter)
+        if spare.fingerprint != self.fingerprint:
+            raise UserError("The starting model has changed since training began. Restore it, or set merged=False.")
+        spare.load_state_dict(trained_state(self))
+        return spare
 
     @property
     def data(self) -> DataModule:
@@ -68,6 +99,8 @@ class Stage(LightningModule, Generic[Config]):
         return locate_model(self.config.model)
 
     def use_loaded(self, model: Any, tokenizer: Any) -> None:
+        if isinstance(model, str | Path):
+            raise UserError(f"model= takes a loaded model. Give the config model={{'name': '{model}'}} in its place.")
         if model is not None and self.config.model.quantization:
             raise UserError("model.quantization acts while weights are read. Set model.name in place of model=.")
         if model is not None:
@@ -177,7 +210,8 @@ class Stage(LightningModule, Generic[Config]):
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
         """Load a checkpoint's weights, which are all the trained ones and no others."""
-        load_trained_state(self, state_dict)
+        left_out = ("policy.critic.", "policy.value_head.") if self.placement.for_export else ()
+        load_trained_state(self, {name: x for name, x in state_dict.items() if not name.startswith(left_out)})
 
     def _adamw_options(self) -> dict[str, Any]:
         optim = self.config.optim

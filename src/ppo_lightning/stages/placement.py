@@ -1,11 +1,12 @@
 """What a stage needs of its Trainer, and the placement that follows from it."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import torch
 from lightning import Trainer
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 
+from ppo_lightning.config.base import flatten
 from ppo_lightning.config.stages import StageConfig
 from ppo_lightning.data.datamodule import DataModule
 from ppo_lightning.errors import UserError
@@ -24,6 +25,11 @@ def stage_placement(config: StageConfig, device: torch.device, precision: str) -
     return replace(placement, dtype=torch.float32) if is_float32 else placement
 
 
+def export_placement(config: StageConfig) -> Placement:
+    # Merged into quantized weights, an adapter would be rounded away.
+    return replace(stage_placement(config, torch.device("cpu"), "32-true"), for_export=True).quantized(None)
+
+
 def placement_under(trainer: Trainer, config: StageConfig, source: Source) -> Placement:
     _check(trainer, config)
     ranks, strategy, hardware = Ranks(trainer.world_size, trainer.global_rank), trainer.strategy, config.hardware
@@ -37,8 +43,11 @@ def placement_under(trainer: Trainer, config: StageConfig, source: Source) -> Pl
 
 def _check(trainer: Trainer, config: StageConfig) -> None:
     strategy = trainer.strategy
-    if not isinstance(getattr(trainer, "datamodule", None), DataModule):
+    if not isinstance(data := getattr(trainer, "datamodule", None), DataModule):
         raise UserError("Pass datamodule=ppo_lightning.DataModule(config) to the Trainer.")
+    own, other = flatten(asdict(config)), flatten(asdict(data.config))
+    if keys := [key for key in own if key in other and own[key] != other[key]]:
+        raise UserError(f"The module and the DataModule differ in {', '.join(keys)}. Give both the same config.")
     if not isinstance(strategy, SingleDeviceStrategy | DDPStrategy | ShardedStrategy):
         raise UserError(
             f"Under {type(strategy).__name__}, ranks that sample different lengths would hang. "

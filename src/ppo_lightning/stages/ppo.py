@@ -50,6 +50,7 @@ class PPOModule(Stage[PPOConfig]):
     `config.model.name`, and a copy of it is trained.
     """
 
+    config_class = PPOConfig
     goal = ("val/reward", 1)
 
     def __init__(
@@ -217,8 +218,8 @@ class PPOModule(Stage[PPOConfig]):
         """Stay in eval mode, since dropout would move the probability ratio without any update."""
         return super().train(False)
 
-    def export(self, folder: str | Path, merged: bool | None = None) -> None:
-        export_policy(self.policy, self.formatter, Path(folder), merged)
+    def write_model(self, folder: Path, merged: bool | None) -> None:
+        export_policy(self.policy, self.formatter, folder, merged)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)

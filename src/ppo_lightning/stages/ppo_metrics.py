@@ -51,6 +51,7 @@ def rollout_metrics(rollout: Rollout, seconds: float) -> dict[str, Any]:
     return {
         "reward/std": rollout.rewards.total.std(correction=0),
         "reward/failed": rollout.rewards.failed,
+        "reward/unjudged": rollout.rewards.unjudged,
         "tokens/prompt": sum(len(prompt.ids) for prompt in rollout.prompts),
         "tokens/completion": completion_tokens,
         "tokens/per_s": completion_tokens / seconds,

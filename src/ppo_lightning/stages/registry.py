@@ -1,6 +1,5 @@
 """The module of each stage, and the way back from a checkpoint to a model."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ from ppo_lightning.models.card import write_card
 from ppo_lightning.models.weights import name_with_fingerprint
 from ppo_lightning.origins import record_origins
 from ppo_lightning.stages.base import Stage
-from ppo_lightning.stages.placement import stage_placement
+from ppo_lightning.stages.placement import export_placement, stage_placement
 from ppo_lightning.stages.ppo import PPOModule
 from ppo_lightning.stages.reward import RewardModule
 from ppo_lightning.stages.sft import SFTModule
@@ -28,9 +27,7 @@ def rebuild(checkpoint: dict[str, Any], base: str | None = None, for_export: boo
     config = parse(STAGE_CONFIGS[checkpoint["config"]["stage"]], checkpoint["config"])
     config.model.name = base or name_with_fingerprint(config.model, checkpoint["fingerprint"])
     module = STAGES[config.stage](config)
-    placement = replace(stage_placement(config, torch.device("cpu"), "32-true"), for_export=for_export)
-    # Merged into quantized weights, an adapter would be rounded away.
-    placement = placement.quantized(None) if for_export else placement
+    placement = export_placement(config) if for_export else stage_placement(config, torch.device("cpu"), "32-true")
     module.load(placement, Formatter(module.source.tokenizer(), TextFormat(**checkpoint["text_format"])))
     if module.fingerprint != checkpoint["fingerprint"]:
         raise UserError(f"{config.model.name} has other weights than this run started from. Set base to those.")
@@ -39,15 +36,13 @@ def rebuild(checkpoint: dict[str, Any], base: str | None = None, for_export: boo
 
 def export_checkpoint(module: Stage[Any], checkpoint: dict[str, Any], folder: Path, merged: bool | None) -> None:
     """Put the checkpoint's weights into `module`, and write them as a Hugging Face folder with a model card."""
-    state, placement = checkpoint["state_dict"], module.placement
+    placement = module.placement
     if placement.shards or (placement.quantization and module.config.stage == "reward"):
         module = rebuild(checkpoint, for_export=True)
-    if module.placement.for_export:
-        state = {name: x for name, x in state.items() if not name.startswith(("policy.critic.", "policy.value_head."))}
-    module.load_state_dict(state)
+    module.load_state_dict(checkpoint["state_dict"])
     validation = checkpoint.get("callbacks", {}).get("Validation", {})
     metrics = validation["latest"] if validation.get("latest_step") == checkpoint["global_step"] else {}
     with replacing(folder) as draft:
-        module.export(draft, merged)
+        module.write_model(draft, merged)
         record_origins(draft, (module.source.base, module.source.adapter))
         write_card(draft, checkpoint["config"], checkpoint["global_step"], metrics)

@@ -26,6 +26,9 @@ from ppo_lightning.stages.supervised import SupervisedStage
 class RewardModule(SupervisedStage[RewardConfig]):
     """Trains a model that scores a text: by squared error on scores, or by Bradley-Terry on pairs."""
 
+    config_class = RewardConfig
+    merges_by_default = True
+
     def setup(self, stage: str) -> None:
         super().setup(stage)
         kinds = {len(row.sides) for rows in (self.data.split.train, self.data.split.val) for row in rows}
@@ -79,12 +82,12 @@ class RewardModule(SupervisedStage[RewardConfig]):
             quality = _regression(outputs[:, 0], lengths[:, 0], outputs.new_tensor([row.score for row in rows]))
         self.validation_metrics = self.report({"val/loss": self._losses(outputs, rows).mean(), **quality})
 
-    def export(self, folder: str | Path, merged: bool | None = None) -> None:
+    def write_model(self, folder: Path, merged: bool | None) -> None:
         if merged is False and self.source.adapter:
             raise UserError(
                 "This reward model lies over an earlier adapter, so it is whole only merged. Set merged=true."
             )
-        export_scorer(self.scorer, self.formatter, Path(folder), merged=merged is not False)
+        export_scorer(self.scorer, self.formatter, folder, merged=merged is not False)
 
     def _outputs(self, rows: Sequence[Judgement], one_pass: bool = False) -> Tensor:
         """Return [rows, sides]."""

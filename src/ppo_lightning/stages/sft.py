@@ -30,6 +30,8 @@ class SFTModule(SupervisedStage[SFTConfig]):
     A loaded `model` and its `tokenizer` take the place of `config.model.name`. A copy of it is trained.
     """
 
+    config_class = SFTConfig
+
     def __init__(
         self,
         config: SFTConfig,
@@ -70,8 +72,8 @@ class SFTModule(SupervisedStage[SFTConfig]):
         perplexity = torch.exp(self.val_loss.compute())
         self.validation_metrics = self.report({"val/loss": self.val_loss, "val/perplexity": perplexity})
 
-    def export(self, folder: str | Path, merged: bool | None = None) -> None:
-        export_policy(self.policy, self.formatter, Path(folder), merged)
+    def write_model(self, folder: Path, merged: bool | None) -> None:
+        export_policy(self.policy, self.formatter, folder, merged)
 
     def _sample(self, rows: Sequence[Tokens]) -> list[dict[str, Any]]:
         starts = (row.spans[-1][0] for row in rows)
