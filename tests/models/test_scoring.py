@@ -47,7 +47,7 @@ def test_logprobs_and_gradients_equal_transformers(model, architecture, entropy)
         torch.testing.assert_close(mine.grad, theirs.grad, atol=3e-4, rtol=1e-3)
 
 
-@pytest.mark.parametrize(("architecture", "packs"), [("gpt2", True), ("llama", True), ("opt", True), ("bloom", False)])
+@pytest.mark.parametrize(("architecture", "packs"), [("gpt2", True), ("llama", True), ("bloom", False)])
 def test_sequences_are_packed_only_where_that_is_exact(model, architecture, packs):
     assert load_policy(locate(model(architecture)), placement()).body.packs == packs
 

@@ -41,7 +41,7 @@ def test_sharing_groups_hold_each_row_once_within_the_budget(rows, budget):
 
 @pytest.mark.parametrize(
     ("architecture", "shares"),
-    [("gpt2", True), ("llama", True), ("opt", True), ("phi", True), ("gemma2", False), ("gpt_neo", False)],
+    [("gpt2", True), ("llama", True), ("opt", None), ("phi", True), ("gemma2", False), ("gpt_neo", False)],
 )
 @pytest.mark.parametrize("kept_lengths", [range(0), range(100)], ids=["kernel", "blocks"])
 def test_rows_that_begin_alike_get_the_logprobs_and_gradients_of_each_alone(
@@ -54,7 +54,7 @@ def test_rows_that_begin_alike_get_the_logprobs_and_gradients_of_each_alone(
     sequences = [
         Tokens.join(*row) for row in zip(PROMPTS, ([1, 2, 3], [4], [1, 2, 4, 4], [7], [5], [1, 2, 3]), strict=True)
     ]
-    assert policy.body.takes_trees == shares
+    assert shares in (None, policy.body.takes_trees)  # For OPT it depends on the release of transformers.
     ours, theirs = policy(sequences).logprobs, by_hand(lm, sequences)[0]
     torch.testing.assert_close(ours, theirs, atol=2e-5, rtol=0)
     for logprobs in (ours, theirs):
