@@ -17,6 +17,8 @@ __all__ = ["DataModule", "PPOConfig", "PPOModule", "Reward", "RewardConfig", "Re
 
 # Large tensors then take huge pages on Linux, which are far cheaper to fault in. torch reads this at its first use.
 os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+# oneDNN would keep the kernels of 1,024 shapes, and nearly every micro-batch brings new ones.
+os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
 
 # Imported on first use, so that `--help` and a mistake in the config do not wait for torch.
 _LAZY = {
