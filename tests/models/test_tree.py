@@ -84,7 +84,7 @@ def test_kept_attention_weights_give_the_kernels_gradient(model, adapter, rows, 
         monkeypatch.setattr(attention, "KEPT_LENGTHS", kept_lengths)
         with torch.profiler.profile() as profile:
             policy(sequences).logprobs.sum().backward()
-        assert any(event.name == "aten::baddbmm" for event in profile.events()) == bool(kept_lengths)
+        assert any(event.name == "aten::baddbmm_" for event in profile.events()) == bool(kept_lengths)
         gradients.append(torch.cat([x.grad.flatten() for x in policy.parameters() if x.requires_grad]))
         policy.zero_grad()
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-3)

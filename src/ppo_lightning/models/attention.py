@@ -34,28 +34,53 @@ def _attend(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attent
 
     def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
         if is_plain and query.requires_grad and key.shape[2] in KEPT_LENGTHS:
-            return _in_tiles(query[0] * (options.get("scaling") or query.shape[3] ** -0.5), key[0], value[0])[None]
+            scale = options.get("scaling") or query.shape[3] ** -0.5
+            return _InTiles.apply(query.squeeze(0) * scale, key.squeeze(0), value.squeeze(0)).unsqueeze(0)
         return _sdpa(module, query, key, value, mask, **options)[0]
 
     results = [*map(attend, _split(query, added), _split(key, seen), _split(value, seen), tree.branch_masks)]
     return torch.cat(results, dim=1), None
 
 
-def _in_tiles(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    """Return the causal attention of a row's last tokens, [tokens, heads, width], from [heads, tokens, width].
+class _InTiles(torch.autograd.Function):
+    """The causal attention of a row's last tokens, [tokens, heads, width], from [heads, tokens, width].
 
     torch's kernel computes the weights again in its backward pass, and skips few of those that are masked.
     """
-    key, value = key.contiguous(), value.contiguous()
-    seen, results = key.shape[1] - query.shape[1], []
-    for tile in query.split(TILE, dim=1):
-        heads, size, width = tile.shape
-        seen += size
-        # Heads that share their keys are stacked, and so become one product.
-        ahead = tile.new_full((size, seen), -torch.inf).triu(seen - size + 1).repeat(heads // len(key), 1)
-        weights = torch.baddbmm(ahead, tile.reshape(len(key), -1, width), key[:, :seen].mT).softmax(2)
-        results.append(torch.bmm(weights, value[:, :seen]).view(heads, size, -1).transpose(0, 1))
-    return torch.cat(results)
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        key, value, kept = key.contiguous(), value.contiguous(), []
+        heads, tokens, _ = query.shape
+        result, ahead = query.new_empty(tokens, heads, value.shape[2]), query.new_full((TILE, TILE), -torch.inf).triu(1)
+        seen = key.shape[1] - tokens
+        for tile, out in zip(query.split(TILE, dim=1), result.split(TILE), strict=True):
+            size, stacked = len(out), _stacked(tile, len(key))
+            seen += size
+            scores = torch.bmm(stacked, key[:, :seen].mT)
+            scores.view(heads, size, seen)[:, :, -size:] += ahead[:size, :size]
+            weights = torch.softmax(scores, 2, out=scores)
+            out.transpose(0, 1).copy_(torch.bmm(weights, value[:, :seen]).view(heads, size, -1))
+            kept += [stacked, weights]
+        ctx.save_for_backward(key, value, *kept)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        key, value, *kept = ctx.saved_tensors
+        key_grad, value_grad, query_grads = torch.zeros_like(key), torch.zeros_like(value), []
+        for tile, weights, own in zip(kept[::2], kept[1::2], upstream.split(TILE), strict=True):
+            seen, grad = weights.shape[2], _stacked(own.transpose(0, 1), len(key))
+            value_grad[:, :seen].baddbmm_(weights.mT, grad)
+            scores_grad = torch._softmax_backward_data(torch.bmm(grad, value[:, :seen].mT), weights, 2, weights.dtype)
+            key_grad[:, :seen].baddbmm_(scores_grad.mT, tile)
+            query_grads.append(torch.bmm(scores_grad, key[:, :seen]).view(own.shape[1], len(own), -1))
+        return torch.cat(query_grads, dim=1), key_grad, value_grad
+
+
+def _stacked(states: Tensor, key_heads: int) -> Tensor:
+    """Stack the heads of [heads, tokens, width] that share their keys, which so become one product."""
+    return states.reshape(key_heads, -1, states.shape[2])
 
 
 def _split(states: Tensor, lengths: list[int]) -> list[Tensor]:
