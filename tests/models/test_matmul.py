@@ -1,11 +1,16 @@
 from copy import deepcopy
+from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from ppo_lightning.models.matmul import SMALLEST_MATRIX, route_linear_layers
+from ppo_lightning.models.policy import load_policy
+from ppo_lightning.pretrained import locate
+from tests.helpers import placement
 
 
 @pytest.mark.parametrize("is_intel", [True, False])
@@ -18,7 +23,7 @@ def test_routed_layer_gives_the_outputs_and_gradients_of_torch(layer, shape, tra
     monkeypatch.setattr("ppo_lightning.models.matmul.IS_INTEL", is_intel)
     assert layer.weight.numel() >= SMALLEST_MATRIX
     plain, routed = (deepcopy(layer).requires_grad_(trained) for _ in range(2))
-    route_linear_layers(routed)
+    route_linear_layers(nn.ModuleList([routed]), transpose=not trained)
     rows, upstream = torch.randn(shape, requires_grad=True), torch.randn(*shape[:-1], 300)
 
     def results(module):
@@ -33,3 +38,24 @@ def test_copy_of_a_routed_layer_uses_its_own_weights():
     copy = deepcopy(layer)
     nn.init.zeros_(layer.weight)
     assert copy(torch.ones(4)).abs().sum() > 0
+
+
+@pytest.mark.parametrize("is_intel", [True, False])
+@pytest.mark.parametrize("kind", [nn.Linear, Conv1D])
+def test_layers_that_share_their_memory_keep_their_values(kind, is_intel, monkeypatch):
+    monkeypatch.setattr("ppo_lightning.models.matmul.IS_INTEL", is_intel)
+    layers = nn.ModuleList(kind(3, 5) for _ in range(4))
+    layers[1].weight.data, layers[3].weight = layers[0].weight.data, layers[2].weight
+    before = deepcopy(layers.state_dict())
+    route_linear_layers(layers)
+    torch.testing.assert_close(layers.state_dict(), before, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("is_intel", [True, False])
+@pytest.mark.parametrize("architecture", ["gpt2", "llama"])
+def test_turned_weights_leave_their_file_alone_and_are_saved_as_they_were(model, architecture, is_intel, monkeypatch):
+    monkeypatch.setattr("ppo_lightning.models.matmul.IS_INTEL", is_intel)
+    before = (file := Path(model(architecture), "model.safetensors")).read_bytes()
+    load_policy(locate(model(architecture)), placement()).lm.save_pretrained("saved")
+    assert file.read_bytes() == before
+    torch.testing.assert_close(load_file("saved/model.safetensors"), load_file(file), atol=0, rtol=0)

@@ -4,6 +4,7 @@ torch's default library leaves AVX-512 unused on AMD processors, and is slow on 
 to twice as fast there. The choice is a rule and not a trial, so that a resumed run rounds as the first one did.
 """
 
+from collections import Counter
 from types import MethodType
 from typing import Any
 
@@ -11,11 +12,15 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from ppo_lightning.models.blocks import blocks
+
 INSTRUCTIONS = torch.backends.cpu.get_cpu_capability()
 HAS_ONEDNN = torch.backends.mkldnn.is_available() and INSTRUCTIONS.startswith("AVX")
 IS_INTEL = "Intel" in str(torch.cpu.get_capabilities().get("cpu_name"))
 SMALLEST_MATRIX = 2**16
 """Below this many entries, setting a product up costs more than oneDNN saves."""
+LARGE_MATRIX = 2**20
+"""From this many, oneDNN is the faster on Intel processors too."""
 FEW_ROWS = range(4 if IS_INTEL else 2, 49)
 
 
@@ -29,16 +34,22 @@ def product(rows: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
 def route_linear_layers(model: nn.Module, transpose: bool = True) -> None:
     """Make the plain linear layers of `model` use `product`. Their weights' values, shapes and names stay the same.
 
-    `transpose` is for weights that will stay frozen.
+    `transpose` is for blocks that will stay frozen, and lets their weights lie in memory the other way round. oneDNN
+    wants them as a linear layer has them. Intel's library wants them as a Conv1D does, and then needs no routing.
     """
-    module: Any
-    for module in model.modules():
-        if type(module) in (nn.Linear, Conv1D) and module.weight.is_cpu:
-            module.forward = MethodType(_forward, module)
-    turned = {module.weight for module in model.modules() if type(module) is Conv1D and module.weight.is_cpu}
-    for weight in model.parameters() if turned and transpose and HAS_ONEDNN else ():
-        # Conv1D weights come to lie in memory as a linear layer's do. Copying the rest too frees the mapped file.
-        weight.data = weight.data.T.contiguous().T if weight in turned else weight.data.clone()
+    frozen = {layer for block in blocks(model).values() for layer in block.modules() if transpose and HAS_ONEDNN}
+    owners = Counter(weight.data_ptr() for weight in model.parameters())
+    layer: Any
+    for layer in model.modules():
+        if type(layer) not in (nn.Linear, Conv1D) or not (weight := layer.weight.data).is_cpu:
+            continue
+        may_turn = layer in frozen and weight.is_contiguous() and owners[weight.data_ptr()] == 1
+        stays_plain = may_turn and IS_INTEL and weight.dtype == torch.float32 and weight.numel() < LARGE_MATRIX
+        if not stays_plain:
+            layer.forward = MethodType(_forward, layer)
+        if may_turn and type(layer) is (nn.Linear if stays_plain else Conv1D):
+            # In place, since the memory that a copy would free stays with the thread that loaded it.
+            layer.weight.data = weight.view(weight.T.shape).copy_(weight.T.clone()).T
 
 
 def _forward(layer: Any, rows: Tensor) -> Tensor:
@@ -69,7 +80,7 @@ def _multiply(rows: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tenso
 def _onednn_is_faster(matrix: Tensor) -> bool:
     """It costs more to call, and copies a transposed factor, so it pays most where the default library is weak."""
     if IS_INTEL:
-        return matrix.is_contiguous() and matrix.numel() >= 2**20
+        return matrix.is_contiguous() and matrix.numel() >= LARGE_MATRIX
     return matrix.is_contiguous() or INSTRUCTIONS != "AVX2"
 
 
