@@ -10,10 +10,10 @@ import psutil
 import torch
 from torch import nn
 from transformers import AutoModel, PreTrainedModel
-from transformers.activations import NewGELUActivation
 
 from ppo_lightning.config.groups import HardwareSettings, ModelSettings, Quantization
 from ppo_lightning.errors import UserError
+from ppo_lightning.models.fused import fuse_layers
 from ppo_lightning.models.matmul import route_linear_layers
 from ppo_lightning.models.quantization import BYTES, keep_trainable, quantization_config
 from ppo_lightning.models.sharding import Shards
@@ -100,7 +100,7 @@ def load_weights(
         model, new_weights = _read(auto_class, source, unrounded, tuned, merges and bool(source.adapter), options)
     for weight in model.parameters():
         weight.frozen_dtype = placement.dtype
-    _fuse_gelu(model)
+    fuse_layers(model)
     keep_trainable(model)
     route_linear_layers(model, transpose=not (tuned or placement.shards))
     return model.eval(), new_weights
@@ -134,13 +134,6 @@ def _copy(source: Source, placement: Placement, auto_class: Any) -> PreTrainedMo
         if weight.is_floating_point():
             weight.data = weight.data.to(placement.dtype)
     return model
-
-
-def _fuse_gelu(model: PreTrainedModel) -> None:
-    """Replace GPT-2's activation, which is written out in eight operations, with the same function in one."""
-    for name, module in list(model.named_modules()):
-        if isinstance(module, NewGELUActivation):
-            model.set_submodule(name, torch.nn.GELU(approximate="tanh"))
 
 
 def _check_fits(weights: int, source: Source, placement: Placement, tuned: bool) -> None:
