@@ -41,8 +41,17 @@ def assert_same(command, two_ranks, job, strategies=STRATEGIES):
         assert summaries[0]["world_size"] == 2
 
 
-@pytest.mark.parametrize("adapter", ["none", "lora"])
-@pytest.mark.parametrize("stage", ["sft", "reward", "ppo"])
+@pytest.mark.parametrize(
+    ("stage", "adapter"),
+    [
+        ("sft", "none"),
+        slow("sft", "lora"),
+        slow("reward", "none"),
+        ("reward", "lora"),
+        slow("ppo", "none"),
+        ("ppo", "lora"),
+    ],
+)
 def test_one_process_ddp_and_fsdp_draw_the_same_samples_and_end_alike(
     command, two_ranks, model, ppo_job, stage, adapter
 ):
@@ -105,7 +114,7 @@ def test_bf16_weights_train_sharded(two_ranks, model, ppo_job, stage):
 
 
 @pytest.mark.parametrize(
-    ("strategy", "adapter"), [("ddp", "none"), slow("ddp", "lora"), slow("fsdp", "none"), ("fsdp", "lora")]
+    ("strategy", "adapter"), [slow("ddp", "none"), slow("ddp", "lora"), slow("fsdp", "none"), ("fsdp", "lora")]
 )
 def test_two_ranks_resume_bit_for_bit_and_swap_with_one(command, two_ranks, ppo_job, strategy, adapter):
     job = [*ppo_job, *ADAPTIVE, f"adapter={adapter}", "optim.warmup_steps=2", "resume=auto", "logger=none"]

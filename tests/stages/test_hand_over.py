@@ -31,7 +31,7 @@ def reopened(run, trained=True):
 
 
 @pytest.mark.parametrize(
-    ("first", "second"), [slow("none", "none"), slow("none", "lora"), ("lora", "none"), ("lora", "lora")]
+    ("first", "second"), [slow("none", "none"), slow("none", "lora"), slow("lora", "none"), ("lora", "lora")]
 )
 def test_sft_run_is_the_reference_of_ppo_also_after_a_resume_and_stays_in_the_export(
     command, model, ppo_job, first, second
