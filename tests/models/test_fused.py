@@ -40,3 +40,10 @@ def test_below_float32_a_norm_rounds_as_in_transformers(dtype):
     states = torch.randn(5, 24, dtype=dtype)
     with torch.autocast("cpu", enabled=dtype == torch.float32):
         torch.testing.assert_close(results(fused, states), results(plain, states), atol=0, rtol=0)
+
+
+def test_second_derivative_is_refused_and_not_wrong():
+    states = torch.randn(5, 24, requires_grad=True)
+    (grad,) = torch.autograd.grad(norm_and_fused("LlamaRMSNorm")[1](states).square().sum(), states, create_graph=True)
+    with pytest.raises(RuntimeError, match="differentiate twice"):
+        grad.sum().backward()

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
 from transformers import AttentionInterface
 
 from ppo_lightning.models.tree import Tree
@@ -66,6 +67,7 @@ class _InTiles(torch.autograd.Function):
         return result
 
     @staticmethod
+    @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         key, value, *kept = ctx.saved_tensors
         key_grad, value_grad, query_grads = torch.zeros_like(key), torch.zeros_like(value), []

@@ -1,10 +1,11 @@
 """Layers that transformers writes out in many operations, as the same functions in few."""
 
-from types import MethodType
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
 from transformers.activations import NewGELUActivation
 
 RMS_NORMS = {f"{family}RMSNorm" for family in ("Llama", "Mistral", "Qwen2", "Qwen3", "Phi3", "Glm", "Granite")}
@@ -13,10 +14,12 @@ RMS_NORMS = {f"{family}RMSNorm" for family in ("Llama", "Mistral", "Qwen2", "Qwe
 
 def fuse_layers(model: nn.Module) -> None:
     for name, module in list(model.named_modules()):
+        if "forward" in vars(module):
+            continue  # Somebody has replaced it already.
         if isinstance(module, NewGELUActivation):
             model.set_submodule(name, nn.GELU(approximate="tanh"))
         elif type(module).__name__ in RMS_NORMS and type(module).__module__.startswith("transformers."):
-            module.forward = MethodType(_rms_norm, module)
+            module.forward = partial(_rms_norm, module)
 
 
 def _rms_norm(layer: Any, states: Tensor) -> Tensor:
@@ -35,6 +38,7 @@ class _RMSNorm(torch.autograd.Function):
         return (states * scale).mul_(weight)
 
     @staticmethod
+    @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor | None, None]:
         states, weight, scale = ctx.saved_tensors
         both = upstream * states

@@ -1,9 +1,11 @@
 """The LM head, applied by hand: only where a token is scored, and a chunk of positions at a time."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
@@ -65,8 +67,13 @@ class Head:
 def spare_a_dense_gradient(model: PreTrainedModel) -> None:
     """Add the few rows of the embeddings' gradient into that of a tied head, in place of a second whole matrix."""
     table = model.get_input_embeddings()
-    if type(table) is nn.Embedding and table.weight is model.get_output_embeddings().weight:
-        table.forward = lambda ids: nn.functional.embedding(ids, table.weight, table.padding_idx, sparse=True)  # type: ignore[method-assign,assignment]
+    is_plain = type(table) is nn.Embedding and "forward" not in vars(table)
+    if is_plain and table.weight is model.get_output_embeddings().weight:
+        table.forward = partial(_look_up_sparsely, table)
+
+
+def _look_up_sparsely(table: nn.Embedding, ids: Tensor) -> Tensor:
+    return nn.functional.embedding(ids, table.weight, table.padding_idx, sparse=True)
 
 
 class _LogProbs(torch.autograd.Function):
@@ -85,6 +92,7 @@ class _LogProbs(torch.autograd.Function):
         return torch.cat(results)
 
     @staticmethod
+    @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, targets = ctx.saved_tensors
         upstream = upstream[:, None] / ctx.temperature

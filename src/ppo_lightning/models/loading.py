@@ -1,6 +1,7 @@
 """Loading weights onto a device, after checking that they can fit."""
 
 import logging
+import mmap
 from contextlib import AbstractContextManager, nullcontext
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
@@ -9,6 +10,7 @@ from typing import Any, TypeVar
 import psutil
 import torch
 from torch import nn
+from torch.utils.serialization import config as serialization
 from transformers import AutoModel, PreTrainedModel
 
 from ppo_lightning.config.groups import HardwareSettings, ModelSettings, Quantization
@@ -102,7 +104,7 @@ def load_weights(
         weight.frozen_dtype = placement.dtype
     fuse_layers(model)
     keep_trainable(model)
-    route_linear_layers(model, transpose=not (tuned or placement.shards))
+    route_linear_layers(model, transpose=not (tuned or placement.shards or placement.for_export))
     return model.eval(), new_weights
 
 
@@ -115,7 +117,9 @@ def _read(
         options["quantization_config"] = quantization_config(placement.quantization, outline, placement.dtype)
     if placement.shards and merges:
         log.info("Merging %s needs the whole model in host memory. To avoid that, ppo-export it first.", source.top)
-    with source.loading():
+    # Weights change in place, which under a shared mapping would change their file.
+    privately = serialization.patch("load.mmap_flags", getattr(mmap, "MAP_PRIVATE", None))  # type: ignore[attr-defined]
+    with source.loading(), privately:
         model, report = auto_class.from_pretrained(
             source.base,
             dtype="auto" if placement.shards and not merges else placement.dtype,
@@ -129,10 +133,15 @@ def _read(
 
 def _copy(source: Source, placement: Placement, auto_class: Any) -> PreTrainedModel:
     """Return a copy of the user's loaded model, which training thereby leaves as it is."""
-    model = deepcopy(source.model.base_model if auto_class is AutoModel else source.model).to(placement.device)
-    for weight in model.parameters():
-        if weight.is_floating_point():
-            weight.data = weight.data.to(placement.dtype)
+    original = source.model.base_model if auto_class is AutoModel else source.model
+    # Each weight goes straight to its place, or a copy for the CPU would first be made on the original's GPU.
+    copies = {
+        id(weight): nn.Parameter(weight.data.to(placement.device, placement.dtype, copy=True), weight.requires_grad)
+        for weight in original.parameters()
+        if type(weight) is nn.Parameter and weight.is_floating_point()
+    }
+    model = deepcopy(original, copies).to(placement.device)
+    model.name_or_path = source.base  # An adapter names its base by this.
     return model
 
 

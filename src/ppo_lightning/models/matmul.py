@@ -5,11 +5,12 @@ to twice as fast there. The choice is a rule and not a trial, so that a resumed 
 """
 
 from collections import Counter
-from types import MethodType
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
 from transformers.pytorch_utils import Conv1D
 
 from ppo_lightning.models.blocks import blocks
@@ -31,25 +32,40 @@ def product(rows: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
     return _Product.apply(rows, matrix, bias) if torch.is_grad_enabled() else _multiply(rows, matrix, bias)
 
 
-def route_linear_layers(model: nn.Module, transpose: bool = True) -> None:
+def route_linear_layers(model: nn.Module, transpose: bool) -> None:
     """Make the plain linear layers of `model` use `product`. Their weights' values, shapes and names stay the same.
 
     `transpose` is for blocks that will stay frozen, and lets their weights lie in memory the other way round. oneDNN
     wants them as a linear layer has them. Intel's library wants them as a Conv1D does, and then needs no routing.
     """
-    frozen = {layer for block in blocks(model).values() for layer in block.modules() if transpose and HAS_ONEDNN}
-    owners = Counter(weight.data_ptr() for weight in model.parameters())
-    layer: Any
-    for layer in model.modules():
-        if type(layer) not in (nn.Linear, Conv1D) or not (weight := layer.weight.data).is_cpu:
-            continue
-        may_turn = layer in frozen and weight.is_contiguous() and owners[weight.data_ptr()] == 1
-        stays_plain = may_turn and IS_INTEL and weight.dtype == torch.float32 and weight.numel() < LARGE_MATRIX
-        if not stays_plain:
-            layer.forward = MethodType(_forward, layer)
-        if may_turn and type(layer) is (nn.Linear if stays_plain else Conv1D):
-            # In place, since the memory that a copy would free stays with the thread that loaded it.
-            layer.weight.data = weight.view(weight.T.shape).copy_(weight.T.clone()).T
+    turnable = _turnable_layers(model) if transpose and HAS_ONEDNN else set()
+    for layer in _plain_layers(model):
+        weight = layer.weight
+        if layer in turnable and IS_INTEL and weight.dtype == torch.float32 and weight.numel() < LARGE_MATRIX:
+            if isinstance(layer, nn.Linear):
+                _turn(weight)
+        else:
+            layer.forward = partial(_forward, layer)
+            if layer in turnable and isinstance(layer, Conv1D):
+                _turn(weight)
+
+
+def _plain_layers(model: nn.Module) -> list[Any]:
+    """Return the linear layers on a CPU, but for subclasses and those whose `forward` somebody has replaced."""
+    layers: list[Any] = [layer for layer in model.modules() if type(layer) in (nn.Linear, Conv1D)]
+    return [layer for layer in layers if layer.weight.is_cpu and "forward" not in vars(layer)]
+
+
+def _turnable_layers(model: nn.Module) -> set[nn.Module]:
+    """Return the blocks' layers whose weights have their memory to themselves."""
+    owners = Counter(x.untyped_storage().data_ptr() for _, x in model.named_parameters(remove_duplicate=False))
+    layers = (layer for block in blocks(model).values() for layer in _plain_layers(block))
+    return {x for x in layers if x.weight.is_contiguous() and owners[x.weight.untyped_storage().data_ptr()] == 1}
+
+
+def _turn(weight: Tensor) -> None:
+    # In place, since the memory that a copy would free stays with the thread that loaded it.
+    weight.data = weight.data.view(weight.T.shape).copy_(weight.data.T.clone()).T
 
 
 def _forward(layer: Any, rows: Tensor) -> Tensor:
@@ -95,6 +111,7 @@ class _Product(torch.autograd.Function):
         return _multiply(rows, matrix, bias)
 
     @staticmethod
+    @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         (rows, matrix), flat = ctx.saved_tensors, upstream.reshape(-1, upstream.shape[-1])
         matrix_grad = None
