@@ -1,5 +1,9 @@
 """The modules under a user's own Trainer."""
 
+import json
+import pickle
+from copy import deepcopy
+from functools import partial
 from pathlib import Path
 
 import datasets
@@ -13,6 +17,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 import ppo_lightning
 from ppo_lightning import DataModule, PPOConfig, PPOModule, RewardConfig, RewardModule, SFTConfig, SFTModule
 from ppo_lightning.errors import UserError
+from tests import tiny
 from tests.helpers import RAGGED, fit, ppo_module, snapshot, variety
 
 SMALL = {"ppo": {"rollout_size": 4}, "sampling": {"max_new_tokens": 4}}
@@ -159,3 +164,50 @@ def test_adapter_over_quantized_weights_is_merged_into_the_whole_ones(model, pro
     module.export("merged", merged=True)
     module.export("adapter")
     torch.testing.assert_close(logits_of("merged"), logits_of("adapter"), atol=1e-4, rtol=1e-4)
+
+
+def trained_from(lm, prompts, **settings):
+    fit(module := PPOModule(PPOConfig(data={"train": prompts}, **SMALL, **settings), variety, model=lm), 1)
+    return module
+
+
+def test_export_of_a_loaded_model_has_what_was_changed_in_memory(prompts):
+    tiny.save(Path("base"), "llama")
+    lm = AutoModelForCausalLM.from_pretrained("base")
+    lm.model.norm.weight.data *= 2
+    module = trained_from(lm, prompts)
+    module.export("default")
+    live = module.policy.lm(torch.tensor([[5, 6, 7]])).logits
+    torch.testing.assert_close(logits_of("default"), live, atol=1e-4, rtol=1e-4)
+    module.export("adapter", merged=False)
+    adapter = json.loads(Path("adapter/adapter_config.json").read_text())
+    assert adapter["base_model_name_or_path"] == str(Path("base").resolve())
+
+
+def doubled(layer, inputs):
+    return 2 * type(layer).forward(layer, inputs)
+
+
+@pytest.mark.parametrize("name", ["model.norm", "model.embed_tokens", "model.layers.0.mlp.up_proj"])
+def test_forward_that_the_user_has_set_on_a_layer_is_kept(model, prompts, name):
+    lm, ids = AutoModelForCausalLM.from_pretrained(model("llama", tie_word_embeddings=True)), torch.tensor([[5, 6, 7]])
+    lm.get_submodule(name).forward = partial(doubled, lm.get_submodule(name))
+    module = trained_from(lm, prompts, adapter={"kind": "none"}, optim={"lr": 0})
+    for policy in (module.policy, module.policy.frozen_copy):
+        torch.testing.assert_close(policy.lm(ids).logits, lm(ids).logits, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("copy", [deepcopy, lambda x: pickle.loads(pickle.dumps(x))], ids=["deepcopy", "pickle"])
+def test_copy_of_a_trained_model_runs_on_its_own_weights(model, prompts, copy):
+    fit(module := ppo_module(model("llama", tie_word_embeddings=True), prompts, adapter={"kind": "none"}), 1)
+    lm, ids = module.policy.lm, torch.tensor([[5, 6, 7]])
+    before, other = lm(ids).logits, copy(lm)
+    for weight in lm.parameters():
+        weight.data.zero_()
+    assert torch.equal(other(ids).logits, before)
+
+
+@pytest.mark.slow
+def test_strategy_whose_processes_would_take_the_model_with_them_is_refused(model, prompts):
+    with pytest.raises(Exception, match='Use strategy="ddp" in a script'):
+        fit(ppo_module(model(), prompts), 1, strategy="ddp_spawn", devices=2)

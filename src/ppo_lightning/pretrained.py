@@ -54,7 +54,13 @@ class Source:
         if tokenizer is None and not model.name_or_path:
             raise UserError("The model has no name by which to find its tokenizer. Pass tokenizer= as well.")
         tokenizer = deepcopy(tokenizer) if tokenizer else cls("model", model.name_or_path).tokenizer()
-        return cls("model", model.name_or_path, model=model, own_tokenizer=tokenizer)
+        name = model.name_or_path
+        return cls(
+            "model",
+            str(Path(name).resolve()) if name and Path(name).is_dir() else name,
+            model=model,
+            own_tokenizer=tokenizer,
+        )
 
     @property
     def top(self) -> str:

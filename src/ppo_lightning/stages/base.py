@@ -22,6 +22,7 @@ from ppo_lightning.errors import UserError
 from ppo_lightning.files import replacing
 from ppo_lightning.models.allocator import keep_freed_memory
 from ppo_lightning.models.loading import Placement
+from ppo_lightning.models.quantization import is_quantized
 from ppo_lightning.models.weights import fingerprint_of, load_trained_state, trained_state
 from ppo_lightning.pretrained import Source, locate_model
 from ppo_lightning.seeding import derive_seed
@@ -75,9 +76,13 @@ class Stage(LightningModule, Generic[Config]):
             return
         if (path := Path(folder).expanduser().resolve()).is_file() or any(path.glob("*")):
             raise UserError(f"{folder} exists, and export never overwrites. Give a new folder.")
-        merges = self.config.adapter.kind == "lora" and (self.merges_by_default if merged is None else merged)
+        is_lora = self.config.adapter.kind == "lora"
+        if merged is None and is_lora:
+            # An adapter finds its base by name, and a loaded model need not be what the files of that name hold.
+            loaded = self.source.model
+            merged = self.merges_by_default or (loaded is not None and not is_quantized(loaded))
         with replacing(path) as draft:
-            (self._spare() if merges else self).write_model(draft, merged)
+            (self._spare() if merged and is_lora else self).write_model(draft, merged)
 
     def _spare(self) -> Self:
         """Return this module with a second model, unquantized and on the CPU, that has the same trained weights."""

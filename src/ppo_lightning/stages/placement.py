@@ -53,6 +53,11 @@ def _check(trainer: Trainer, config: StageConfig) -> None:
             f"Under {type(strategy).__name__}, ranks that sample different lengths would hang. "
             'Use strategy="ddp", or `ppo-train hardware=fsdp`.'
         )
+    if isinstance(strategy, DDPStrategy) and strategy._start_method != "popen":
+        raise UserError(
+            "Under ddp_spawn, ddp_fork and ddp_notebook, the trained model would end with the processes that hold it. "
+            'Use strategy="ddp" in a script, or devices=1.'
+        )
     if trainer.precision not in ("32-true", "bf16-mixed", "16-mixed"):
         raise UserError(
             f"With precision={trainer.precision}, the trained weights would not be float32, and small updates would "
