@@ -8,3 +8,9 @@ defaults:
 hydra:
   help:
     header: Turn a checkpoint into a Hugging Face folder, as in `ppo-export run=RUN output_dir=my_model`.
+    template: |
+      ${hydra.help.header}
+
+      Settings, changed as key.subkey=value (docs/config.md explains each):
+
+      $CONFIG

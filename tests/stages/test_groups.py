@@ -1,10 +1,13 @@
 """GRPO, RLOO and the options that come with them."""
 
+from dataclasses import asdict
+
 import pytest
 import torch
 from pydantic import ValidationError
 
 from ppo_lightning import PPOConfig
+from ppo_lightning.models.card import write_card
 from ppo_lightning.rl.losses import clipped_policy_loss
 from tests.helpers import fit, ppo_module, sampler_for, write_jsonl
 
@@ -90,3 +93,9 @@ def test_supervised_mix_keeps_held_out_perplexity_down(model, prompts):
 def test_setting_that_would_do_nothing_is_refused(settings, message):
     with pytest.raises(ValidationError, match=message):
         PPOConfig(**settings)
+
+
+@pytest.mark.parametrize(("advantage", "method"), [("gae", "PPO"), ("grpo", "GRPO"), ("rloo", "RLOO")])
+def test_model_card_names_the_method(tmp_path, advantage, method):
+    write_card(tmp_path, asdict(PPOConfig(ppo={"advantage": advantage})), 1, {})
+    assert f"trained by {method} against" in (tmp_path / "README.md").read_text()
