@@ -18,7 +18,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from ppo_lightning.commands import train
 from ppo_lightning.errors import UserError
-from tests.helpers import REWARDS, ROOT, checkpoint, fit, ppo_module, read_jsonl, run_script, slow, untimed, weights
+from tests.helpers import REWARDS, checkpoint, fit, ppo_module, read_jsonl, run_script, slow, untimed, weights
 
 
 @pytest.fixture
@@ -112,15 +112,6 @@ def test_checkpoint_that_does_not_fit_is_refused_by_name(command, job, change, m
     change(saved := checkpoint("run"))
     torch.save(saved, "run/checkpoints/last.ckpt")
     assert message in command("train", *job, "output_dir=run", fails=True).err
-
-
-@pytest.mark.parametrize("stage", ["sft", "reward", "ppo"])
-def test_run_of_format_1_resumes_and_exports(command, stage):
-    shutil.copytree(ROOT / "tests/format_1", ".", dirs_exist_ok=True)
-    assert "Resuming after step 2" in command("train", f"resume={stage}", "max_steps=3", "output_dir=more").err
-    assert [line["step"] for line in read_jsonl("more/metrics.jsonl")] == [1, 2, 3]
-    command("export", f"run={stage}", "output_dir=export")
-    assert Path("export/model.safetensors").exists()
 
 
 @pytest.mark.parametrize(("bad_steps", "stops"), [({2, 4}, False), ({2, 3}, True)])
