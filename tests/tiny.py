@@ -31,6 +31,25 @@ ARCHITECTURES = {
     "granite": lambda **more: hf.GraniteConfig(**LLAMA, logits_scaling=4.0, **more),
     "glm": lambda **more: hf.GlmConfig(**LLAMA, head_dim=16, **more),
     "phi": lambda **more: hf.PhiConfig(**LLAMA, **more),
+    "qwen3": lambda **more: hf.Qwen3Config(**LLAMA, head_dim=32, tie_word_embeddings=True, **more),
+    "smollm3": lambda **more: hf.SmolLM3Config(**LLAMA, no_rope_layer_interval=2, **more),
+    "olmo2": lambda **more: hf.Olmo2Config(**LLAMA, **more),
+    "llama3": lambda **more: hf.LlamaConfig(
+        **LLAMA | {"num_attention_heads": 4, "num_key_value_heads": 2},
+        rope_parameters={
+            "rope_type": "llama3",
+            "rope_theta": 500.0,
+            "factor": 8.0,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 64,
+        },
+        tie_word_embeddings=True,
+        **more,
+    ),
+    "gemma3": lambda **more: hf.Gemma3TextConfig(
+        **LLAMA, head_dim=16, sliding_window=8, layer_types=["sliding_attention", "full_attention"], **more
+    ),
     "bert": lambda **more: hf.BertConfig(**SIZE | {"intermediate_size": 48} | more),
     "longformer": lambda **more: hf.LongformerConfig(**SIZE, intermediate_size=48, attention_window=8, **more),
     "bart": lambda **more: hf.BartConfig(
@@ -76,7 +95,7 @@ def save(folder, architecture="gpt2", tok=None, labels=None, seed=0, **options):
     if tok is None and architecture in ENCODERS:
         tok = tokenizer("<s> $A </s>", pad="<pad>")
     elif tok is None:
-        tok = tokenizer("<s> $A" if architecture in ("llama", "opt") else "$A")
+        tok = tokenizer("<s> $A" if architecture in ("llama", "llama3", "gemma3", "opt") else "$A")
     ids = {"eos_token_id": 0, "bos_token_id": tok.bos_token_id, "pad_token_id": tok.pad_token_id}
     # Weights as small as the usual 0.02 would hide most faults behind nearly uniform outputs.
     spread = "init_std" if architecture in ("opt", "bart") else "initializer_range"
