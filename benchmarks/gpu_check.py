@@ -22,11 +22,11 @@ from typing import Any
 import torch
 from lightning import Callback, Trainer
 from lightning.pytorch.plugins import MixedPrecision
-from shapes import prompts, write_model, write_outline
+from shapes import prompts, write_config, write_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from ppo_lightning import DataModule, PPOConfig, PPOModule, RewardConfig, RewardModule, SFTConfig, SFTModule
-from ppo_lightning.callbacks.checkpoints import AtomicIO
+from ppo_lightning.runs.checkpoints import AtomicIO
 from ppo_lightning.stages.strategy import ShardedStrategy
 
 QUIET = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
@@ -168,7 +168,7 @@ class Checks:
         is_cuda = self.device == "cuda"
         if is_cuda and torch.cuda.get_device_properties(0).total_memory < 22e9:
             raise NotRun("7B in bf16 needs a GPU of 24 GB")
-        config = write_outline(self.folder / "large", "7B" if is_cuda else "toy")
+        config = write_config(self.folder / "large", "7B" if is_cuda else "toy")
         with torch.device(self.device):
             model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
         loaded = {"model": model.cpu(), "tokenizer": AutoTokenizer.from_pretrained(self.folder / "large")}

@@ -17,7 +17,7 @@ from pathlib import Path
 
 import psutil
 import torch
-from shapes import SHAPES, prompts, write_model, write_outline
+from shapes import SHAPES, prompts, write_config, write_model
 
 from ppo_lightning import PPOConfig
 from ppo_lightning.pretrained import locate
@@ -40,7 +40,7 @@ def table() -> None:
     print(f"| GB on each device | {' | '.join(SIZES)} |\n|{'---|' * (len(SIZES) + 1)}")
     with tempfile.TemporaryDirectory() as folder:
         for size in SIZES:
-            write_outline(Path(folder, size), size)
+            write_config(Path(folder, size), size)
         for name, (adapter, quantization, strategy, ranks) in WAYS.items():
             hardware = {"strategy": strategy, "activation_checkpointing": True}
             hardware |= {"gather_to_sample": False} if strategy == "fsdp" else {}

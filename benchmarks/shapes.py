@@ -20,7 +20,7 @@ SHAPES = {
 FILE_BYTES = 2e9
 
 
-def write_outline(folder: Path, shape: str) -> LlamaConfig:
+def write_config(folder: Path, shape: str) -> LlamaConfig:
     """Write the config and a tokenizer whose words are `w0`, `w1` and so on."""
     names = (
         "hidden_size",
@@ -43,11 +43,11 @@ def write_outline(folder: Path, shape: str) -> LlamaConfig:
 def write_model(folder: Path, shape: str) -> None:
     """Write bf16 weights, a file's worth at a time."""
     with torch.device("meta"):
-        outline = LlamaForCausalLM(write_outline(folder, shape))
+        meta_model = LlamaForCausalLM(write_config(folder, shape))
     noise = (0.02 * torch.randn(2**24 + 1, generator=torch.Generator().manual_seed(0))).bfloat16()
     files: dict[str, dict[str, torch.Size]] = {}
     written = 0
-    for name, weight in outline.state_dict().items():
+    for name, weight in meta_model.state_dict().items():
         files.setdefault(f"model-{int(written // FILE_BYTES)}.safetensors", {})[name] = weight.shape
         written += 2 * weight.numel()
 

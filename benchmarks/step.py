@@ -14,8 +14,8 @@ import torch
 from lightning import Callback, Trainer
 from workloads import WORKLOADS, peak_mib, read_prompts
 
-from ppo_lightning.models.blocks import blocks
-from ppo_lightning.models.matmul import product
+from ppo_lightning.blocks import blocks
+from ppo_lightning.kernels.matmul import product
 
 
 class Timings(Callback):

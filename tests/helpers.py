@@ -19,11 +19,11 @@ from ppo_lightning.commands import train
 from ppo_lightning.commands.launch import leave_process_group
 from ppo_lightning.config.groups import DataSettings, SamplingSettings
 from ppo_lightning.data.formatter import Formatter
+from ppo_lightning.generation.sampler import Sampler
 from ppo_lightning.models.critic import ValueHead
 from ppo_lightning.models.loading import Placement
 from ppo_lightning.models.policy import load_policy, load_ppo_policy
 from ppo_lightning.pretrained import locate
-from ppo_lightning.rollout.sampler import Sampler
 
 ROOT = Path(__file__).parent.parent
 REWARDS = Path(__file__).parent / "example_rewards.py"

@@ -74,7 +74,7 @@ class Source:
             found = cached_file(self.top, name, _raise_exceptions_for_missing_entries=False)
         return Path(found) if found else None
 
-    def outline(self, auto_class: Any = None) -> PreTrainedModel:
+    def meta_model(self, auto_class: Any = None) -> PreTrainedModel:
         """Return the model's shape, without any weights. By default it has the LM head that it was saved with."""
         config = self.config()
         is_lm = any(name.endswith(("CausalLM", "LMHeadModel")) for name in config.architectures or ())

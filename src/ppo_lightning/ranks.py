@@ -18,7 +18,7 @@ class Ranks:
     def __init__(self, count: int = 1, index: int = 0) -> None:
         self.count, self.index = count, index
         self.around_work: Callable[[], AbstractContextManager[Any]] = nullcontext
-        """Entered by every rank, with or without a share. Sharded models are lent here."""
+        """Entered by every rank, with or without a share. A sharded model's blocks can be gathered inside it."""
         self.shared_error: UserError | None = None
         """The error that every rank has raised at the same point, after which they can still save together."""
         # On the host, so that a GPU is never made to wait for a few bytes.

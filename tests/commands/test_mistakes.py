@@ -18,7 +18,7 @@ from tests.helpers import REWARDS
 FILES = {
     "empty.jsonl": "",
     "broken.jsonl": '{"prompt": "a"}\n{"prompt": \n',
-    "columns.csv": "Topic,Body\na,b\n",
+    "columns.csv": "Topic,Backbone\na,b\n",
     "comma.csv": "prompt,answer\nwell, well,b\n",
     "rows.xlsx": "",
     "blank.jsonl": '{"prompt": " "}\n',
@@ -57,7 +57,7 @@ MISTAKES = [
     ("data.train=absent.csv", "data.train=absent.csv does not exist.*Give a file"),
     ("data.train=empty.jsonl", "has no rows. Give a file with at least one"),
     ("data.train=broken.jsonl", "broken.jsonl, line 2: this is not valid JSON.*Mend or remove the row"),
-    ("data.train=columns.csv", r"no prompt column \(found: Topic, Body\). Set data.columns.prompt=Topic"),
+    ("data.train=columns.csv", r"no prompt column \(found: Topic, Backbone\). Set data.columns.prompt=Topic"),
     ("data.train=comma.csv", "comma.csv, line 2: this row has 3 cells.*put quotes around"),
     ("data.train=rows.xlsx", "of no known kind. Save it as one of"),
     ("data.train=blank.jsonl", "1 with an empty prompt.*No row is left. Check data.columns"),

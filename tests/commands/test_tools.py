@@ -9,8 +9,8 @@ import pytest
 import torch
 from peft import AutoPeftModelForCausalLM
 
+from ppo_lightning.generation.sampler import Sampler
 from ppo_lightning.models.loading import Placement
-from ppo_lightning.rollout.sampler import Sampler
 from tests.helpers import REWARDS, read_jsonl, slow, snapshot, write_jsonl
 
 ROWS = [

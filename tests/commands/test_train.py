@@ -14,9 +14,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from ppo_lightning import PPOConfig
-from ppo_lightning.callbacks.checkpoints import AtomicIO
-from ppo_lightning.callbacks.run_folder import RunFolder
 from ppo_lightning.files import remove
+from ppo_lightning.runs.checkpoints import AtomicIO
+from ppo_lightning.runs.run_folder import RunFolder
 from tests.helpers import REWARDS, ROOT, checkpoint, read_jsonl, snapshot, untimed
 
 REQUIRED = {"reward/mean", "policy/kl", "policy/first_log_ratio", "tokens/prompt", "tokens/completion", "time/step_s"}

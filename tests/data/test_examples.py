@@ -74,7 +74,7 @@ def test_long_text_is_split_into_windows_that_train_each_token_once(model):
 def test_long_prompt_loses_its_start_and_a_long_completion_gets_no_eos(model):
     formatter = formatter_for(model("llama"), max_length=12)
     (example,) = sft_examples(Record(ROW, " dog" * 30 + " cat", " yes" + " no" * 30), formatter, False)
-    assert example.cut and formatter.decode(example.item.ids) == "<s> dog cat yes" + " no" * 8
+    assert example.truncated and formatter.decode(example.item.ids) == "<s> dog cat yes" + " no" * 8
     assert formatter.decode(formatter.prompt_ids(" dog" * 30 + " cat")[0]) == "<s>" + " dog" * 10 + " cat"
 
 

@@ -44,7 +44,7 @@ def test_run_resumes_exactly_and_exports_whole_weights(command, ppo_job, model, 
 def test_quantized_reward_model_scores_nearly_alike(model, kind):
     judge, texts = model("bert", labels=LABELS, hidden_size=64), [" good", " a very dull story"]
     whole, small = (build(kind="sentiment", name=judge, quantization=q) for q in (None, kind))
-    assert any(isinstance(layer, LAYERS[kind]) for layer in small.terms[0].part.scorer.modules())
+    assert any(isinstance(layer, LAYERS[kind]) for layer in small.terms[0].reward.scorer.modules())
     torch.testing.assert_close(score(small, texts).total, score(whole, texts).total, atol=0.1, rtol=0)
 
 

@@ -49,13 +49,13 @@ def test_logprobs_and_gradients_equal_transformers(model, architecture, entropy)
 
 @pytest.mark.parametrize(("architecture", "packs"), [("gpt2", True), ("llama", True), ("bloom", False)])
 def test_sequences_are_packed_only_where_that_is_exact(model, architecture, packs):
-    assert load_policy(locate(model(architecture)), placement()).body.packs == packs
+    assert load_policy(locate(model(architecture)), placement()).backbone.packs == packs
 
 
 @pytest.mark.parametrize("packs", [True, False])
 def test_short_prompt_scores_alike_alone_and_beside_a_long_one(model, precision, packs):
     policy = load_policy(locate(model("gpt2")), placement())
-    policy.body.packs = packs
+    policy.backbone.packs = packs
     long, short = ragged(((22, 5), (19, 5)))
     with autocast(precision):
         alone, beside = policy([short]).logprobs, policy([long, short]).logprobs[5:]
@@ -78,7 +78,7 @@ def test_padded_slots_reach_no_loss_and_no_gradient(model, precision):
         output.last_hidden_state[1, -3:] = torch.nan
 
     clean = gradient()
-    policy.body.model.register_forward_hook(poison)
+    policy.backbone.model.register_forward_hook(poison)
     assert torch.equal(gradient(), clean)
 
 
@@ -141,8 +141,8 @@ def test_bf16_head_keeps_its_precision_where_all_logits_are_far_from_zero():
 )
 def test_wide_model_gets_a_lower_rank_at_the_same_alpha(width, given, rank, alpha):
     with torch.device("meta"):
-        outline = AutoModelForCausalLM.from_config(tiny.ARCHITECTURES["llama"](hidden_size=width))
-    config = add_lora(outline, LoraSettings(r=given), "CAUSAL_LM").peft_config["default"]
+        meta_model = AutoModelForCausalLM.from_config(tiny.ARCHITECTURES["llama"](hidden_size=width))
+    config = add_lora(meta_model, LoraSettings(r=given), "CAUSAL_LM").peft_config["default"]
     assert (config.r, config.lora_alpha) == (rank, alpha)
 
 

@@ -5,12 +5,12 @@ import torch
 from peft import AutoPeftModelForCausalLM
 
 from ppo_lightning.config.groups import PromptSettings, SamplingSettings
+from ppo_lightning.generation.sampler import Sampler
 from ppo_lightning.models.policy import load_policy
 from ppo_lightning.pretrained import locate
-from ppo_lightning.rollout.sampler import Sampler
 from ppo_lightning.sequences import Tokens
+from tests.generation.test_sampler import sample
 from tests.helpers import checkpoint, formatter_for, placement, ppo_policy, read_jsonl, write_jsonl
-from tests.rollout.test_sampler import sample
 from tests.stages.test_hand_over import TEXT, logprobs, reopened
 
 

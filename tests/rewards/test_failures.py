@@ -6,7 +6,7 @@ from ppo_lightning.config.rewards import RewardErrorSettings
 from ppo_lightning.data.layouts import Record
 from ppo_lightning.data.rows import Row
 from ppo_lightning.errors import UserError
-from ppo_lightning.rewards.terms import RewardTerms, Term
+from ppo_lightning.rewards.terms import RewardTerms, WeightedTerm
 from tests.helpers import REWARDS, fit, ppo_module, read_jsonl, write_jsonl
 
 
@@ -56,7 +56,7 @@ def test_wrong_number_of_scores_is_never_papered_over():
 
 def test_none_passes_on_a_row():
     reward = RewardTerms.of(lambda completions: [None, 2.0])
-    reward.terms.append(Term("other", RewardTerms.of(lambda completions: [1.0, 1.0]).terms[0].part))
+    reward.terms.append(WeightedTerm("other", RewardTerms.of(lambda completions: [1.0, 1.0]).terms[0].reward))
     assert reward.score([Record(Row({}, "here"), "")] * 2, ["a", "b"]).total.tolist() == [1, 3]
 
 

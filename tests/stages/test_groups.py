@@ -7,8 +7,8 @@ import torch
 from pydantic import ValidationError
 
 from ppo_lightning import PPOConfig
-from ppo_lightning.models.card import write_card
 from ppo_lightning.rl.losses import clipped_policy_loss
+from ppo_lightning.runs.card import write_card
 from tests.helpers import fit, ppo_module, sampler_for, write_jsonl
 
 REWARDS = [1, 2, 6, 5, 5, 5]

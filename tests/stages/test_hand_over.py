@@ -7,9 +7,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from ppo_lightning.callbacks.checkpoints import read_checkpoint
 from ppo_lightning.models.policy import load_policy
 from ppo_lightning.pretrained import locate
+from ppo_lightning.runs.checkpoints import read_checkpoint
 from ppo_lightning.sequences import Tokens
 from ppo_lightning.stages.registry import rebuild
 from tests.helpers import placement, read_jsonl, slow, write_jsonl

@@ -11,8 +11,8 @@ from pydantic import ValidationError
 from transformers import AutoModelForCausalLM
 
 from ppo_lightning import PPOConfig
+from ppo_lightning.blocks import blocks
 from ppo_lightning.errors import UserError
-from ppo_lightning.models.blocks import blocks
 from tests.helpers import fit, ppo_module, slow, write_jsonl
 
 FULL, LORA = {"kind": "none"}, {"kind": "lora"}

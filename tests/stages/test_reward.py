@@ -101,7 +101,7 @@ def test_ppo_formats_text_as_reward_training_did(train, model, tmp_path, chat):
     config.data.template = "On {{ question }}?"
     fit(module := RewardModule(config), 1)
     reward, seen = RewardTerms.build(ModelReward(name="rm"), placement()), []
-    reward.terms[0].part.scorer.register_forward_pre_hook(lambda _, inputs: seen.extend(inputs[0]))
+    reward.terms[0].reward.scorer.register_forward_pre_hook(lambda _, inputs: seen.extend(inputs[0]))
     reward.score([Record(Row(row, "here"), "the policy's own prompt") for row in rows], ["no", "yes"])
     assert seen == [list(row.sides[0]) for row in module.data.split.train]
 

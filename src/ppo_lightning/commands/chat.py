@@ -14,7 +14,7 @@ from ppo_lightning.seeding import derive_seed
 from ppo_lightning.terminal import printable
 
 if TYPE_CHECKING:
-    from ppo_lightning.rollout.sampler import Sampler
+    from ppo_lightning.generation.sampler import Sampler
 
 log = logging.getLogger(__name__)
 
@@ -50,8 +50,8 @@ def _chat(values: Values, given: list[str]) -> None:
 
 def _load(config: ChatConfig) -> "Sampler":
     from ppo_lightning.commands.devices import inference_placement
+    from ppo_lightning.generation.local import chat_sampler
     from ppo_lightning.pretrained import locate_model
-    from ppo_lightning.speakers.local import chat_sampler
 
     source = locate_model(config.model)
     return chat_sampler(

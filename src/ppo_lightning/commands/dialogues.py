@@ -32,16 +32,16 @@ def _dialogues(values: Values, given: list[str]) -> None:
     output, openings = new_data_file(config.output, None, "dialogues"), _openings(config)
 
     from ppo_lightning.commands.devices import inference_placement
-    from ppo_lightning.speakers.dialogue import Dialogues
-    from ppo_lightning.speakers.local import open_speaker
+    from ppo_lightning.generation.dialogues import Dialogues
+    from ppo_lightning.generation.local import open_chat_client
 
     how = config.sampling, inference_placement(config.model, config.hardware), config.hardware.max_rows
-    person = assistant = open_speaker(config.model, config.endpoint, *how)
+    person = assistant = open_chat_client(config.model, config.endpoint, *how)
     if name := config.person.name:
         if config.endpoint.url and not config.person.endpoint.url:
             log.info("The person, %s, is loaded here. To ask a server for it, set person.endpoint.url.", name)
         model = ModelSettings(name=name) if config.person.endpoint.url else replace(config.model, name=name)
-        person = open_speaker(model, config.person.endpoint, *how, group="person")
+        person = open_chat_client(model, config.person.endpoint, *how, group="person")
     with journal_for(output) as journal:
         if rows := Dialogues(config, person, assistant, journal).hold(openings):
             write_rows(output, rows)

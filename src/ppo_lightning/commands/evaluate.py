@@ -4,13 +4,13 @@ import logging
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
-from ppo_lightning.callbacks.run_folder import RunFolder
 from ppo_lightning.commands.app import Values, over_run, parse_tool, run_command
 from ppo_lightning.commands.outputs import new_path
 from ppo_lightning.config.commands import EvaluateConfig
 from ppo_lightning.config.stages import FORMAT_VERSION, STAGE_CONFIGS
 from ppo_lightning.errors import UserError
 from ppo_lightning.origins import as_it_was
+from ppo_lightning.runs.run_folder import RunFolder
 from ppo_lightning.terminal import printable, stdout
 
 if TYPE_CHECKING:
@@ -65,8 +65,8 @@ def _evaluate(values: Values, given: list[str]) -> None:
 
 def _held_out(reader: "DataReader", folder: RunFolder, trained: Values) -> list[Any]:
     """Return the prompts that the run kept out of its training, which only its own rows can tell."""
-    from ppo_lightning.callbacks.checkpoints import read_checkpoint
     from ppo_lightning.data.split import read_split
+    from ppo_lightning.runs.checkpoints import read_checkpoint
 
     split = read_split(reader, trained["seed"], STAGE_CONFIGS[trained["stage"]].most_held_out)
     if trained["data"]["val"] or not (split.held_out and split.val):

@@ -1,9 +1,9 @@
 """`ppo-export`"""
 
-from ppo_lightning.callbacks.run_folder import RunFolder, find_checkpoints
 from ppo_lightning.commands.app import Values, parse_tool, run_command
 from ppo_lightning.commands.outputs import new_path
 from ppo_lightning.config.commands import ExportConfig
+from ppo_lightning.runs.run_folder import RunFolder, find_checkpoints
 from ppo_lightning.terminal import printable, stdout
 
 
@@ -19,7 +19,7 @@ def _export(values: Values, given: list[str]) -> None:
         path = run.checkpoint_of_model()
     folder = new_path(config.output_dir, (run.path if run.config.exists() else path.parent) / "export", "output_dir")
 
-    from ppo_lightning.callbacks.checkpoints import read_checkpoint
+    from ppo_lightning.runs.checkpoints import read_checkpoint
     from ppo_lightning.stages.registry import export_checkpoint, rebuild
 
     checkpoint = read_checkpoint(path)

@@ -12,7 +12,7 @@ from ppo_lightning.seeding import derive_seed
 from ppo_lightning.terminal import printable, stdout
 
 if TYPE_CHECKING:
-    from ppo_lightning.rollout.sampler import Sampler
+    from ppo_lightning.generation.sampler import Sampler
 
 log = logging.getLogger(__name__)
 
@@ -32,9 +32,9 @@ def _generate(values: Values, given: list[str]) -> None:
     from ppo_lightning.commands.devices import inference_placement
     from ppo_lightning.commands.preflight import warn_of_another_format
     from ppo_lightning.data.source import DataReader
+    from ppo_lightning.generation.sampler import Sampler
     from ppo_lightning.models.policy import load_policy
     from ppo_lightning.pretrained import locate_model
-    from ppo_lightning.rollout.sampler import Sampler
 
     source = locate_model(config.model)
     reader = DataReader.for_prompts(config.data, source, config.sampling.max_new_tokens)

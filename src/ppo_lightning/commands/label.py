@@ -26,11 +26,11 @@ def _label(values: Values, given: list[str]) -> None:
     unscored = [record for row in rows if (record := _record(row, layout)).score is None]
 
     from ppo_lightning.commands.devices import inference_placement
-    from ppo_lightning.speakers.grading import Grader
-    from ppo_lightning.speakers.local import open_speaker
+    from ppo_lightning.generation.local import open_chat_client
+    from ppo_lightning.rewards.grading import Grader
 
     placement = inference_placement(config.model, config.hardware)
-    judge = open_speaker(config.model, config.endpoint, config.sampling, placement, config.hardware.max_rows)
+    judge = open_chat_client(config.model, config.endpoint, config.sampling, placement, config.hardware.max_rows)
     with journal_for(output) as journal:
         grades = Grader(judge, config.rubric).grade(unscored, journal, config.seed)
         for record, grade in zip(unscored, grades, strict=True):
@@ -54,7 +54,7 @@ def _record(row: Row, layout: Layout) -> Record:
         raise row.error(
             "this is a pair, which has no score to fill in. To score one side, set data.columns.completion."
         )
-    record = layout.judgement(row) if layout.has_score(row) else layout.exchange(row)
+    record = layout.preference(row) if layout.has_score(row) else layout.exchange(row)
     if record.score is None and "." in (column := layout.score_column(row) or "") and column not in row.fields:
         raise row.error(f"a score cannot be written into the nested {column}. Set data.columns.score to a plain name.")
     return record

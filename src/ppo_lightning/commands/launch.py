@@ -19,10 +19,10 @@ from lightning.pytorch.plugins.environments import (
 from torch import distributed
 from torch.multiprocessing import ProcessExitedException, ProcessRaisedException, start_processes
 
-from ppo_lightning.callbacks.signals import heeded_stops
 from ppo_lightning.commands.app import quieten_libraries
 from ppo_lightning.commands.mistakes import explain, is_expected, is_lost_rank
 from ppo_lightning.errors import Unfinished, UserError
+from ppo_lightning.runs.signals import heeded_stops
 
 GRACE_SECONDS = 5
 """How long the other ranks get to end by themselves after one has died."""

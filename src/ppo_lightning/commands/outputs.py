@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from ppo_lightning.errors import UserError
 
 if TYPE_CHECKING:
-    from ppo_lightning.speakers.speaker import Journal
+    from ppo_lightning.generation.chat import Journal
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ def new_data_file(given: str | None, source: str | None, ending: str) -> Path:
 @contextmanager
 def journal_for(output: Path) -> Iterator["Journal"]:
     """Keep replies beside `output` until that is written, so that the same command can go on after a stop."""
-    from ppo_lightning.speakers.speaker import Journal
+    from ppo_lightning.generation.chat import Journal
 
     output.parent.mkdir(parents=True, exist_ok=True)
     journal = Journal(path := output.with_name(f"{output.name}.replies"))

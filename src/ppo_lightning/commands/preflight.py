@@ -6,8 +6,6 @@ from typing import Any
 
 import torch
 
-from ppo_lightning.callbacks.checkpoints import read_checkpoint
-from ppo_lightning.callbacks.run_folder import RunFolder
 from ppo_lightning.commands.devices import choose_accelerator, choose_precision
 from ppo_lightning.commands.launch import Cluster
 from ppo_lightning.config.run import RunSettings
@@ -16,6 +14,8 @@ from ppo_lightning.data.datamodule import DataModule
 from ppo_lightning.data.formatter import TextFormat
 from ppo_lightning.errors import UserError
 from ppo_lightning.pretrained import locate_model
+from ppo_lightning.runs.checkpoints import read_checkpoint
+from ppo_lightning.runs.run_folder import RunFolder
 from ppo_lightning.stages.memory import cures, estimate_memory
 from ppo_lightning.stages.placement import stage_placement
 

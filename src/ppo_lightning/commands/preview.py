@@ -53,7 +53,7 @@ def _records(reader: "DataReader") -> Iterator[dict[str, Any]]:
             yield {
                 **example.text,
                 **display(example.item, reader.formatter),
-                "cut": example.cut,
+                "cut": example.truncated,
                 "where": record.row.where,
             }
 

@@ -10,13 +10,6 @@ from typing import Any
 from lightning import Trainer
 from lightning.pytorch.callbacks import LambdaCallback
 
-from ppo_lightning.callbacks.checkpoints import AtomicIO, Checkpoints, newest_whole, read_checkpoint
-from ppo_lightning.callbacks.health import Health
-from ppo_lightning.callbacks.logs import RunLog
-from ppo_lightning.callbacks.progress import ProgressBar, before_and_after
-from ppo_lightning.callbacks.run_folder import RunFolder
-from ppo_lightning.callbacks.signals import Signals
-from ppo_lightning.callbacks.validation import Validation
 from ppo_lightning.commands.devices import choose_accelerator, choose_precision, choose_strategy, count_devices
 from ppo_lightning.commands.launch import Cluster, leave_process_group, on_new_ranks
 from ppo_lightning.commands.preflight import check_before_loading
@@ -27,6 +20,13 @@ from ppo_lightning.data.order import Order
 from ppo_lightning.errors import Unfinished, UserError
 from ppo_lightning.files import replacing, write_json
 from ppo_lightning.models.weights import name_with_fingerprint
+from ppo_lightning.runs.checkpoints import AtomicIO, Checkpoints, newest_whole, read_checkpoint
+from ppo_lightning.runs.health import Health
+from ppo_lightning.runs.logs import RunLog
+from ppo_lightning.runs.progress import ProgressBar, before_and_after
+from ppo_lightning.runs.run_folder import RunFolder
+from ppo_lightning.runs.signals import Signals
+from ppo_lightning.runs.validation import Validation
 from ppo_lightning.stages.base import Stage
 from ppo_lightning.stages.registry import STAGES, export_checkpoint
 from ppo_lightning.terminal import printable, stdout

@@ -7,7 +7,6 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import OmegaConf
 
-from ppo_lightning.callbacks.run_folder import RunFolder, find_checkpoints
 from ppo_lightning.commands.app import Values, over_run, run_command, take
 from ppo_lightning.commands.mistakes import NO_HEADER
 from ppo_lightning.commands.schemas import CONF
@@ -17,6 +16,7 @@ from ppo_lightning.config.paths import make_paths_absolute
 from ppo_lightning.config.run import RunSettings, SweepSettings
 from ppo_lightning.config.stages import STAGE_CONFIGS, StageConfig
 from ppo_lightning.errors import UserError
+from ppo_lightning.runs.run_folder import RunFolder, find_checkpoints
 
 JOB_GROUPS = {"stage", "experiment", "model", "adapter", "critic", "data", "reward"}
 LIMITS = {"max_steps", "max_epochs"}

@@ -11,7 +11,7 @@ class Account:
     files: int = 0
     files_left_out: list[str] = field(default_factory=list)
     read: int = 0
-    cut: int = 0
+    truncated: int = 0
     split: int = 0
     unspaced: int = 0
     """Rows whose plain prompt runs into the completion."""
@@ -27,7 +27,7 @@ class Account:
 
     def __str__(self) -> str:
         parts = [f"{self.read:,} rows read" + (f" from {self.files} files" if self.files > 1 else "")]
-        parts.append(f"{self.cut:,} cut" + (f" to {self.max_length:,} tokens" if self.cut else ""))
+        parts.append(f"{self.truncated:,} cut" + (f" to {self.max_length:,} tokens" if self.truncated else ""))
         if self.split:
             parts.append(f"{self.split:,} split into several")
         parts.append(f"{self.dropped.total():,} dropped")

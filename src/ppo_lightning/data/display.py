@@ -3,12 +3,12 @@
 from itertools import pairwise
 from typing import Any
 
-from ppo_lightning.data.examples import Judgement, Prompt
+from ppo_lightning.data.examples import PreferenceExample, Prompt
 from ppo_lightning.data.formatter import Formatter
 from ppo_lightning.sequences import Tokens
 
 
-def display(item: Prompt | Tokens | Judgement, formatter: Formatter) -> dict[str, Any]:
+def display(item: Prompt | Tokens | PreferenceExample, formatter: Formatter) -> dict[str, Any]:
     if isinstance(item, Prompt):
         return {"text": formatter.decode(item.ids), "tokens": len(item.ids)}
     if isinstance(item, Tokens):

@@ -21,7 +21,7 @@ class Example(NamedTuple, Generic[Item]):
     """What training keeps."""
     text: dict[str, str]
     """What `ppo-preview` shows."""
-    cut: bool
+    truncated: bool
 
 
 class Prompt(NamedTuple):
@@ -29,7 +29,7 @@ class Prompt(NamedTuple):
     ids: list[int]
 
 
-class Judgement(NamedTuple):
+class PreferenceExample(NamedTuple):
     """One text with its score, or a chosen and a rejected text."""
 
     sides: tuple[Sequence[int], ...]
@@ -41,11 +41,11 @@ class Judgement(NamedTuple):
 def prompt_examples(record: Record, formatter: Formatter) -> list[Example[Prompt]]:
     if is_empty(record.prompt):
         raise Dropped("an empty prompt")
-    ids, cut = formatter.prompt_ids(record.prompt)
+    ids, truncated = formatter.prompt_ids(record.prompt)
     if not ids:
         raise Dropped("a prompt without tokens")
-    text = formatter.decode(ids) if cut else formatter.prompt_text(record.prompt)
-    return [Example(Prompt(record, ids), {"prompt": text, "completion": ""}, cut)]
+    text = formatter.decode(ids) if truncated else formatter.prompt_text(record.prompt)
+    return [Example(Prompt(record, ids), {"prompt": text, "completion": ""}, truncated)]
 
 
 def turns_of(record: Record) -> list[Record]:
@@ -55,7 +55,7 @@ def turns_of(record: Record) -> list[Record]:
     return [*(record._replace(prompt=turns[:place], completion=turns[place]["content"]) for place in places), record]
 
 
-def reward_examples(record: Record, formatter: Formatter) -> list[Example[Judgement]]:
+def reward_examples(record: Record, formatter: Formatter) -> list[Example[PreferenceExample]]:
     sides = {"chosen": record, "rejected": record.rejected} if record.rejected else {"completion": record}
     if not record.rejected and record.score is None:
         raise Dropped("no score")
@@ -68,9 +68,9 @@ def reward_examples(record: Record, formatter: Formatter) -> list[Example[Judgem
             raise Dropped("two equal sides")
         encoded = [formatter.scored_ids(side, focus=shared_length(chosen, rejected)) for side in sides.values()]
     characters = tuple(len(side.completion) for side in sides.values())
-    judgement = Judgement(tuple(array("i", ids) for ids, _ in encoded), characters, record.score)
+    preference = PreferenceExample(tuple(array("i", ids) for ids, _ in encoded), characters, record.score)
     text = {"prompt": formatter.prompt_text(record.prompt)} | {name: side.completion for name, side in sides.items()}
-    return [Example(judgement, text, any(cut for _, cut in encoded))]
+    return [Example(preference, text, any(truncated for _, truncated in encoded))]
 
 
 def is_empty(text: Sequence[object]) -> bool:

@@ -72,7 +72,7 @@ class Formatter:
             return ids, False
         if self.is_chat(prompt):
             ids = self.encode(self.render(self._latest_turns(as_messages(prompt)), for_reply=True))
-        return self.cut(ids, len(ids)), True
+        return self.truncate(ids, len(ids)), True
 
     def conversation(self, record: Record) -> list[Message]:
         # The space after `Assistant:` is the format's own.
@@ -85,7 +85,7 @@ class Formatter:
             return ids, False
         if focus is None:
             focus = shared_length(self.whole_prompt_ids(record.prompt), ids)
-        return self.cut(ids, focus), True
+        return self.truncate(ids, focus), True
 
     def whole_ids(self, record: Record) -> list[int]:
         """Return the tokens that the tokenizer or its chat template gives for prompt and completion, uncut."""
@@ -126,7 +126,7 @@ class Formatter:
     def fits(self, ids: Sequence[int]) -> bool:
         return self.format.max_length is None or len(ids) <= self.format.max_length
 
-    def cut(self, ids: list[int], focus: int) -> list[int]:
+    def truncate(self, ids: list[int], focus: int) -> list[int]:
         """Return `ids` cut to fit, within the tokenizer's opening and closing tokens."""
         head, start, end, tail = self.kept(ids, focus)
         return ids[:head] + ids[start:end] + ids[tail:]

@@ -92,7 +92,7 @@ class Layout:
             return self._last_turn(row, "", whole)
         raise self._lacks(row, "completion")
 
-    def judgement(self, row: Row) -> Record:
+    def preference(self, row: Row) -> Record:
         """Return a pair, or else an exchange with its score."""
         if self.is_pair(row):
             chosen, rejected = self._pair(row)
@@ -117,9 +117,9 @@ class Layout:
             record = Record(row, self._text(row, "conversation"), asks=True)
         chosen, rejected = self._text(row, "chosen"), self._text(row, "rejected")
         if isinstance(chosen, str) and isinstance(rejected, str) and (record is None or is_transcript(chosen)):
-            cut = _end_of_prompt(chosen, rejected)
-            record = Record(row, chosen[:cut], asks=is_transcript(chosen))
-            return record._replace(completion=chosen[cut:]), record._replace(completion=rejected[cut:])
+            border = _end_of_prompt(chosen, rejected)
+            record = Record(row, chosen[:border], asks=is_transcript(chosen))
+            return record._replace(completion=chosen[border:]), record._replace(completion=rejected[border:])
         record = record or Record(row, "")
         better, worse = _without_echo(self._complete(record, "chosen"), self._complete(record, "rejected"))
         return better, worse

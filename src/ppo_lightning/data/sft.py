@@ -106,7 +106,7 @@ def _with_eos(ids: list[int], formatter: Formatter) -> list[int]:
 
 def _finish(draft: Draft, formatter: Formatter, all_text: bool) -> Example[Tokens]:
     ids, spans, prompt, completion = draft
-    if cut := not formatter.fits(ids):
+    if truncated := not formatter.fits(ids):
         # Only a lone exchange is still too long. A completion that loses its end loses its EOS with it.
         focus = spans[-1][0]
         head, start, end, _ = formatter.kept(ids, focus)
@@ -115,4 +115,4 @@ def _finish(draft: Draft, formatter: Formatter, all_text: bool) -> Example[Token
         prompt = formatter.decode(ids[:focus])
         completion = formatter.decode(ids[focus:], after=ids[:focus], special=False)
     spans = [(1, len(ids))] if all_text else [(max(start, 1), end) for start, end in spans]
-    return Example(Tokens(array("i", ids), tuple(spans)), {"prompt": prompt, "completion": completion}, cut)
+    return Example(Tokens(array("i", ids), tuple(spans)), {"prompt": prompt, "completion": completion}, truncated)

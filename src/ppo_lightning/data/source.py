@@ -59,7 +59,7 @@ class DataReader:
             return cls.for_prompts(config.data, model, config.sampling.max_new_tokens)
         if isinstance(config, SFTConfig):
             return cls(config.data, model, Layout.exchange, partial(sft_examples, all_text=config.sft.loss_on == "all"))
-        return cls(config.data, model, Layout.judgement, reward_examples)
+        return cls(config.data, model, Layout.preference, reward_examples)
 
     @cached_property
     def formatter(self) -> Formatter:
@@ -104,7 +104,7 @@ class DataReader:
                 account.drop(str(reason), record.row.where)
             except UserError as error:
                 raise record.row.error(str(error)) from None
-            account.cut += any(example.cut for example in examples)
+            account.truncated += any(example.truncated for example in examples)
             account.split += len(examples) > 1
             self._note_pitfalls(record, account)
             yield record, examples

@@ -13,12 +13,12 @@ from ppo_lightning.config.commands import EvaluateConfig
 from ppo_lightning.data.examples import Prompt
 from ppo_lightning.data.formatter import Formatter
 from ppo_lightning.evaluation.statistics import Estimate, compare, diversity, estimate, wins
+from ppo_lightning.generation.sampler import Completion, Sampler
 from ppo_lightning.models.loading import Placement
 from ppo_lightning.models.policy import Policy, load_policy
 from ppo_lightning.pretrained import Source
 from ppo_lightning.rewards.terms import RewardTerms
 from ppo_lightning.rl.advantages import completion_sums
-from ppo_lightning.rollout.sampler import Completion, Sampler
 from ppo_lightning.seeding import derive_seed
 from ppo_lightning.sequences import Tokens
 

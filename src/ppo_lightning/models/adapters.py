@@ -8,9 +8,9 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from ppo_lightning.blocks import blocks
 from ppo_lightning.config.groups import LoraSettings, PromptSettings
 from ppo_lightning.errors import UserError
-from ppo_lightning.models.blocks import blocks
 from ppo_lightning.pretrained import Source
 
 DEFAULT_RANK = 16

@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 from ppo_lightning.config.groups import AdapterSettings, LoraSettings, NoAdapter
 from ppo_lightning.errors import UserError
 from ppo_lightning.models.adapters import add_lora
-from ppo_lightning.models.body import Body
+from ppo_lightning.models.backbone import Backbone
 from ppo_lightning.models.loading import Placement
 from ppo_lightning.models.scorer import RewardCard, is_encoder, load_backbone, load_scorer, state_width
 from ppo_lightning.pretrained import Source
@@ -51,7 +51,7 @@ class RewardValueHead(ValueHead):
         return super().forward(hidden) + (hidden.float() * self.score).sum(1) + self.offset
 
 
-class Backbone(nn.Module):
+class CriticBackbone(nn.Module):
     """A separate critic below its head."""
 
     def __init__(self, model: PreTrainedModel, adapter: AdapterSettings, placement: Placement) -> None:
@@ -61,13 +61,13 @@ class Backbone(nn.Module):
             placement.unfreeze(model)
         else:
             add_lora(model, adapter if isinstance(adapter, LoraSettings) else LoraSettings(), task=None)
-        self.body = Body(model.eval(), placement.max_tokens)
+        self.backbone = Backbone(model.eval(), placement.max_tokens)
         self.width = state_width(model)
 
 
 def load_critic(
     source: Source, policy: Source, adapter: AdapterSettings, placement: Placement, longest: int | None
-) -> tuple[Backbone, ValueHead]:
+) -> tuple[CriticBackbone, ValueHead]:
     """Return a separate critic for sequences of up to `longest` tokens. A reward model brings its head."""
     if source.soft_tokens:
         source = replace(source, adapter=None, soft_tokens=0)
@@ -76,8 +76,8 @@ def load_critic(
     if card and card.head == "linear":
         classifier = load_scorer(source, card, placement).model
         model, head = classifier.base_model, RewardValueHead(classifier.score.weight[0], card)
-        return Backbone(model, adapter, placement), head.to(placement.device)
-    backbone = Backbone(load_backbone(source, placement), adapter, placement)
+        return CriticBackbone(model, adapter, placement), head.to(placement.device)
+    backbone = CriticBackbone(load_backbone(source, placement), adapter, placement)
     return backbone, ValueHead(backbone.width).to(placement.device)
 
 

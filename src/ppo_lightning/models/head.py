@@ -9,7 +9,7 @@ from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
-from ppo_lightning.models.matmul import product
+from ppo_lightning.kernels.matmul import product
 
 KEPT_LOGITS = 2**26
 """How many logits a forward pass keeps for its backward pass. The rest are computed again."""

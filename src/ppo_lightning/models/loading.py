@@ -15,8 +15,8 @@ from transformers import AutoModel, PreTrainedModel
 
 from ppo_lightning.config.groups import HardwareSettings, ModelSettings, Quantization
 from ppo_lightning.errors import UserError
-from ppo_lightning.models.fused import fuse_layers
-from ppo_lightning.models.matmul import route_linear_layers
+from ppo_lightning.kernels.fused import fuse_layers
+from ppo_lightning.kernels.matmul import route_linear_layers
 from ppo_lightning.models.quantization import BYTES, keep_trainable, quantization_config
 from ppo_lightning.models.sharding import Shards
 from ppo_lightning.pretrained import Source
@@ -62,7 +62,9 @@ class Placement:
 
     def for_reward(self, source: Source, quantization: Quantization) -> "Placement":
         """Return the placement of a reward's model. A small one is faster whole, and a quantized one must be."""
-        is_sharded = self.shards and not quantization and source.outline().num_parameters() >= self.shard_rewards_from
+        is_sharded = (
+            self.shards and not quantization and source.meta_model().num_parameters() >= self.shard_rewards_from
+        )
         return replace(self, quantization=quantization, shards=self.shards if is_sharded else None)
 
     def shard(self, module: Module) -> Module:
@@ -71,9 +73,9 @@ class Placement:
             self.shards.shard(module)
         return module
 
-    def lent(self) -> AbstractContextManager[None]:
+    def unsharded(self) -> AbstractContextManager[None]:
         """Return the context for passes without gradients that every rank makes alike."""
-        return self.shards.lent() if self.shards else nullcontext()
+        return self.shards.unsharded() if self.shards else nullcontext()
 
     def unfreeze(self, model: Module) -> Module:
         """Make every weight trainable, in float32. Sharding casts them later, a block at a time."""
@@ -111,10 +113,10 @@ def load_weights(
 def _read(
     auto_class: Any, source: Source, placement: Placement, tuned: bool, merges: bool, options: dict[str, Any]
 ) -> tuple[PreTrainedModel, set[str]]:
-    outline = source.outline(auto_class)
-    _check_fits(outline.num_parameters(), source, placement, tuned and not placement.for_export)
+    meta_model = source.meta_model(auto_class)
+    _check_fits(meta_model.num_parameters(), source, placement, tuned and not placement.for_export)
     if placement.quantization:
-        options["quantization_config"] = quantization_config(placement.quantization, outline, placement.dtype)
+        options["quantization_config"] = quantization_config(placement.quantization, meta_model, placement.dtype)
     if placement.shards and merges:
         log.info("Merging %s needs the whole model in host memory. To avoid that, ppo-export it first.", source.top)
     # Weights change in place, which under a shared mapping would change their file.

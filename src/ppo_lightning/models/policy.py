@@ -11,6 +11,7 @@ from peft import PeftModel
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
+from ppo_lightning.blocks import checkpoint_activations
 from ppo_lightning.config.groups import AdapterSettings, LoraSettings, NoAdapter, PromptSettings
 from ppo_lightning.errors import UserError
 from ppo_lightning.models.adapters import (
@@ -21,9 +22,8 @@ from ppo_lightning.models.adapters import (
     soft_prompt,
     with_soft_prompt,
 )
-from ppo_lightning.models.blocks import checkpoint_activations
-from ppo_lightning.models.body import Body
-from ppo_lightning.models.critic import Backbone, ValueHead
+from ppo_lightning.models.backbone import Backbone
+from ppo_lightning.models.critic import CriticBackbone, ValueHead
 from ppo_lightning.models.head import Head, spare_a_dense_gradient
 from ppo_lightning.models.loading import Placement, load_weights
 from ppo_lightning.models.quantization import is_quantized
@@ -46,16 +46,16 @@ class Policy(nn.Module):
         super().__init__()
         self.model, self.device = model.eval(), placement.device
         self.value_head: ValueHead | None = None
-        self.critic: Backbone | None = None
+        self.critic: CriticBackbone | None = None
         """What the value head reads, unless that is the policy's own hidden states."""
         self.frozen_copy: Policy | None = None
         self.frozen_prefix: nn.Embedding | None = None
-        self.body, self.head = Body(self.lm, placement.max_tokens), Head(self.lm)
+        self.backbone, self.head = Backbone(self.lm, placement.max_tokens), Head(self.lm)
         self.eos_ids, self.context = source.eos_ids(), source.context()
         self.width: int = self.head.layer.in_features
         if isinstance(model, PeftModel) and model.active_peft_config.is_prompt_learning:
-            self.body.prefix = soft_prompt(model)
-            self.context = replace(source, soft_tokens=self.body.prefix.num_embeddings).context()
+            self.backbone.prefix = soft_prompt(model)
+            self.context = replace(source, soft_tokens=self.backbone.prefix.num_embeddings).context()
 
     @property
     def lm(self) -> PreTrainedModel:
@@ -65,7 +65,7 @@ class Policy(nn.Module):
     def is_float32(self) -> bool:
         """Whether all of a pass is float32, in which cached decoding and a full pass agree."""
         is_rounded = is_quantized(self.lm) or torch.is_autocast_enabled(self.device.type)
-        return self.body.model.dtype == torch.float32 and not is_rounded
+        return self.backbone.model.dtype == torch.float32 and not is_rounded
 
     def forward(
         self,
@@ -87,14 +87,14 @@ class Policy(nn.Module):
 
     def separate_values(self, sequences: Sequence[Tokens]) -> Tensor:
         """Return a separate critic's values alone, [tokens]."""
-        return self._by_micro_batch(sequences, lambda rows: self._values(self._critic_body.states(rows))[None])[0]
+        return self._by_micro_batch(sequences, lambda rows: self._values(self._critic_backbone.states(rows))[None])[0]
 
     def micro_batches(self, sequences: Sequence[Tokens]) -> list[list[int]]:
         """Return the rows that go through together, in groups that suit a separate critic too."""
-        groups = self.body.micro_batches(sequences)
+        groups = self.backbone.micro_batches(sequences)
         if self.critic is None:
             return groups
-        parts = ((rows, self.critic.body.micro_batches([sequences[row] for row in rows])) for rows in groups)
+        parts = ((rows, self.critic.backbone.micro_batches([sequences[row] for row in rows])) for rows in groups)
         return [[rows[row] for row in part] for rows, own in parts for part in own]
 
     def predict(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
@@ -106,12 +106,12 @@ class Policy(nn.Module):
         """Yield the policy as it was when training began, or without the adapter that training added."""
         if self.frozen_copy is not None:
             yield self.frozen_copy
-        elif (prefix := self.body.prefix) is not None:
-            self.body.prefix = self.frozen_prefix
+        elif (prefix := self.backbone.prefix) is not None:
+            self.backbone.prefix = self.frozen_prefix
             try:
                 yield self
             finally:
-                self.body.prefix = prefix
+                self.backbone.prefix = prefix
         elif "reference" in self.model.peft_config:
             self.model.set_adapter("reference", inference_mode=True)
             try:
@@ -131,11 +131,11 @@ class Policy(nn.Module):
     def calibrate_value_head(self, sequences: Sequence[Tokens]) -> None:
         assert self.value_head is not None
         for rows in self.micro_batches(sequences):
-            self.value_head.moments.update(self._critic_body.states([sequences[row] for row in rows]).float())
+            self.value_head.moments.update(self._critic_backbone.states([sequences[row] for row in rows]).float())
 
     @property
-    def _critic_body(self) -> Body:
-        return self.body if self.critic is None else self.critic.body
+    def _critic_backbone(self) -> Backbone:
+        return self.backbone if self.critic is None else self.critic.backbone
 
     def _by_micro_batch(self, sequences: Sequence[Tokens], score: Callable[[list[Tokens]], Tensor]) -> Tensor:
         """Return the results of `score`, each [measures, tokens], joined in the order of `sequences`."""
@@ -147,7 +147,7 @@ class Policy(nn.Module):
 
     def _score(self, sequences: list[Tokens], temperature: float, entropy: bool = False, valued: bool = True) -> Tensor:
         weight = self.head.late_weight()  # Before the embeddings are looked up.
-        hidden = self.body.states(sequences)
+        hidden = self.backbone.states(sequences)
         targets = torch.tensor([id_ for sequence in sequences for id_ in sequence.target_ids], device=self.device)
         if entropy:
             logprobs, entropies = self.head.logprobs_and_entropy(hidden, targets, temperature)
@@ -155,7 +155,7 @@ class Policy(nn.Module):
             logprobs = self.head.logprobs(hidden, weight, targets, temperature)
             entropies = torch.zeros_like(logprobs)
         if valued and self.critic is not None:
-            hidden = self.critic.body.states(sequences)
+            hidden = self.critic.backbone.states(sequences)
         return torch.stack([logprobs, self._values(hidden, valued), entropies])
 
     def _values(self, hidden: Tensor, valued: bool = True) -> Tensor:
@@ -168,8 +168,8 @@ class Policy(nn.Module):
         """Find out which fast paths suit, and make sure that the head by hand gives the model's own logits."""
         for part in (self, self.critic, self.frozen_copy):
             if part is not None:
-                part.body.try_fast_paths()
-        hidden = self.body.hidden([[0, 1]])
+                part.backbone.try_fast_paths()
+        hidden = self.backbone.hidden([[0, 1]])
         own = self.lm(input_ids=torch.tensor([[0, 1]], device=self.device), use_cache=False).logits[0].float()
         if (self.head.logits(hidden) - own).abs().max() > 0.02 * own.abs().max():
             raise UserError(
@@ -202,7 +202,7 @@ def load_ppo_policy(
 def _finish(policy: Policy, source: Source, placement: Placement) -> Policy:
     placement.shard(policy)
     if not placement.for_export:
-        with placement.lent():
+        with placement.unsharded():
             policy.probe(source)
     return policy
 

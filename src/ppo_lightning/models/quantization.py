@@ -7,17 +7,17 @@ from torch import nn
 from transformers import BitsAndBytesConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from ppo_lightning.blocks import blocks
 from ppo_lightning.errors import require_extra
-from ppo_lightning.models.blocks import blocks
 
 BYTES = {"int8": 1.0, "nf4": 0.5}
 
 
-def quantization_config(kind: str, outline: PreTrainedModel, dtype: torch.dtype) -> BitsAndBytesConfig:
-    """Quantize the linear layers in the blocks of a model like `outline`. Heads stay whole, and so can be trained."""
+def quantization_config(kind: str, meta_model: PreTrainedModel, dtype: torch.dtype) -> BitsAndBytesConfig:
+    """Quantize the linear layers in the blocks of such a model. Heads stay whole, and so can be trained."""
     require_extra("bitsandbytes", "quantization", f"quantization={kind}")
-    inside = tuple(f"{name}." for name in blocks(outline))
-    layers = (name for name, module in outline.named_modules() if isinstance(module, nn.Linear | Conv1D))
+    inside = tuple(f"{name}." for name in blocks(meta_model))
+    layers = (name for name, module in meta_model.named_modules() if isinstance(module, nn.Linear | Conv1D))
     whole = [name for name in layers if not name.startswith(inside)]
     if kind == "int8":
         # With a threshold for outliers, a row's logits would depend on the other rows of its batch.

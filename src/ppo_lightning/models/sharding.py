@@ -1,4 +1,4 @@
-"""FSDP2: spreading a model's weights over the ranks, and lending them to passes that ranks make at their own pace."""
+"""FSDP2: spreading a model's weights over the ranks, and gathering them for passes that ranks make at their own pace."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,8 +10,8 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard, register_fsdp_forward_method
 
-from ppo_lightning.models.allocator import page_out
-from ppo_lightning.models.blocks import blocks
+from ppo_lightning.blocks import blocks
+from ppo_lightning.kernels.allocator import page_out
 from ppo_lightning.ranks import Ranks
 
 
@@ -30,8 +30,8 @@ class Shards:
         self._blocks: list[Any] = []
         self._keepable: set[nn.Module] = set()
         self._kept: set[int] = set()
-        self._is_lending = False
-        ranks.around_work = self.lent
+        self._is_unsharded = False
+        ranks.around_work = self.unsharded
 
     def shard(self, root: nn.Module) -> None:
         """Shard each block, and then the rest. Only one block at a time is ever whole in memory."""
@@ -42,7 +42,7 @@ class Shards:
             self._blocks.append(sharded)
         self._roots.append(self._shard(root, reshard_after_forward=False))
         for name, block in blocks(root).items():
-            # By default FSDP prefetches whichever block ran before, and after lending that differs between ranks.
+            # By default FSDP prefetches whichever block ran before, and after `unsharded` that differs between ranks.
             block.set_modules_to_backward_prefetch([root if name.endswith(".0") else below])  # type: ignore[operator]
             below = block
         # FSDP sets itself up, and gathers the root's weights, on entering a method that it knows.
@@ -50,11 +50,11 @@ class Shards:
         register_fsdp_forward_method(root, "enter")
 
     def will_sample_from(self, model: nn.Module) -> None:
-        """Keep this model's blocks gathered while they are lent, if they fit, since decoding needs them every token."""
+        """Keep this model's blocks gathered inside `unsharded`, if they fit, since decoding needs them every token."""
         self._keepable = {*blocks(model).values()} if self.keeps_gathered else set()
 
     @contextmanager
-    def lent(self) -> Iterator[None]:
+    def unsharded(self) -> Iterator[None]:
         """Let each rank make any passes without gradients. Every rank must enter."""
         flags = [(weight, weight.requires_grad) for root in self._roots for weight in root.parameters()]
         for block in self._blocks:
@@ -62,11 +62,11 @@ class Shards:
         with torch.no_grad():
             for root in self._roots:
                 root.enter()
-            self._is_lending = True
+            self._is_unsharded = True
             yield
             while self._gather(None):
                 pass
-        self._is_lending, self._kept = False, set()
+        self._is_unsharded, self._kept = False, set()
         for block in self._blocks:
             block.set_reshard_after_forward(True, recurse=False)
         for module in (*self._blocks, *self._roots):
@@ -86,7 +86,7 @@ class Shards:
         return module
 
     def _before_block(self, number: int, *_: Any) -> None:
-        if self._is_lending and number not in self._kept:
+        if self._is_unsharded and number not in self._kept:
             self._gather(number)
 
     def _gather(self, own: int | None) -> bool:

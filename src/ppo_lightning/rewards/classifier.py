@@ -16,12 +16,12 @@ from ppo_lightning.errors import UserError
 from ppo_lightning.models.loading import Placement
 from ppo_lightning.models.scorer import RewardCard, load_scorer
 from ppo_lightning.pretrained import locate_model
-from ppo_lightning.rewards.part import Part, column_text
+from ppo_lightning.rewards.term import RewardTerm, column_text
 
 log = logging.getLogger(__name__)
 
 
-class Classifier(Part[LabelTerm]):
+class Classifier(RewardTerm[LabelTerm]):
     """Scores text, with the model's own tokenizer and format."""
 
     _has_warned = False

@@ -12,7 +12,7 @@ from ppo_lightning.config.rewards import RewardErrorSettings
 from ppo_lightning.data.layouts import Record
 from ppo_lightning.errors import UserError
 from ppo_lightning.rewards.function import Misfit, Raised
-from ppo_lightning.rewards.part import Part
+from ppo_lightning.rewards.term import RewardTerm
 
 log = logging.getLogger(__name__)
 
@@ -28,20 +28,20 @@ class Outcome(NamedTuple):
 
 
 def score_or_fail(
-    part: Part[Any], name: str, settings: RewardErrorSettings, records: Sequence[Record]
+    term: RewardTerm[Any], name: str, settings: RewardErrorSettings, records: Sequence[Record]
 ) -> list[Outcome]:
-    results = _attempt(part, name, records)
+    results = _attempt(term, name, records)
     for attempt in range(settings.retries):
         if failed := [row for row, result in enumerate(results) if isinstance(result, UserError)]:
             time.sleep(min(2**attempt / 4, LONGEST_PAUSE))
-            for row, result in zip(failed, _attempt(part, name, [records[row] for row in failed]), strict=True):
+            for row, result in zip(failed, _attempt(term, name, [records[row] for row in failed]), strict=True):
                 results[row] = result
     batch_error = next((result for result in results if isinstance(result, Raised)), None)
     outcomes = []
     for record, result in zip(records, results, strict=True):
         if isinstance(result, Raised) or (isinstance(result, UserError) and settings.score is not None):
             # A whole batch may have failed for one row, so find out whether it was this one.
-            (result,) = _attempt(part, name, [record]) if results.count(result) > 1 else [result]
+            (result,) = _attempt(term, name, [record]) if results.count(result) > 1 else [result]
         if not isinstance(result, UserError):
             outcomes.append(Outcome(result))
             continue
@@ -54,9 +54,9 @@ def score_or_fail(
     return outcomes
 
 
-def _attempt(part: Part[Any], name: str, records: Sequence[Record]) -> list[float | UserError]:
+def _attempt(term: RewardTerm[Any], name: str, records: Sequence[Record]) -> list[float | UserError]:
     try:
-        return [_number(value, name, record) for value, record in zip(part(records), records, strict=True)]
+        return [_number(value, name, record) for value, record in zip(term(records), records, strict=True)]
     except Misfit:
         raise
     except UserError as error:

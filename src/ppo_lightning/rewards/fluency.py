@@ -10,11 +10,11 @@ from ppo_lightning.errors import UserError
 from ppo_lightning.models.loading import Placement
 from ppo_lightning.models.policy import load_policy
 from ppo_lightning.pretrained import locate_model
-from ppo_lightning.rewards.part import Part
+from ppo_lightning.rewards.term import RewardTerm
 from ppo_lightning.sequences import Tokens
 
 
-class Fluency(Part[FluencyReward]):
+class Fluency(RewardTerm[FluencyReward]):
     """Each token is measured against its probability straight after BOS, so that a rare word costs nothing."""
 
     @torch.no_grad()
@@ -27,8 +27,8 @@ class Fluency(Part[FluencyReward]):
         if not starts:
             raise UserError(f"reward.name={settings.name} has no BOS or EOS token to start from. Use another model.")
         self.start = starts[:1]
-        with placement.lent():
-            self.alone = self.lm.head.logits(self.lm.body.states([Tokens.join(self.start, [0])]))[0].log_softmax(0)
+        with placement.unsharded():
+            self.alone = self.lm.head.logits(self.lm.backbone.states([Tokens.join(self.start, [0])]))[0].log_softmax(0)
 
     @torch.no_grad()
     def __call__(self, records: Sequence[Record]) -> list[float]:

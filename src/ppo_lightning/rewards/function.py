@@ -16,8 +16,8 @@ from ppo_lightning.data.conversations import message
 from ppo_lightning.data.layouts import Record
 from ppo_lightning.data.rows import MISSING, lookup
 from ppo_lightning.errors import UserError
-from ppo_lightning.rewards.part import Part
 from ppo_lightning.rewards.protocol import Reward
+from ppo_lightning.rewards.term import RewardTerm
 
 
 class Raised(UserError):
@@ -28,7 +28,7 @@ class Misfit(UserError):
     """The function's arguments or its answer have the wrong form, which no other try will mend."""
 
 
-class Function(Part[None]):
+class Function(RewardTerm[None]):
     state = SimpleNamespace(global_step=0, max_steps=0)
     """What TRL calls `trainer_state`."""
 

@@ -6,25 +6,25 @@ from collections.abc import Sequence
 from ppo_lightning.config.groups import ModelSettings, SamplingSettings
 from ppo_lightning.config.rewards import JudgeReward
 from ppo_lightning.data.layouts import Record
+from ppo_lightning.generation.local import open_chat_client
 from ppo_lightning.models.loading import Placement
-from ppo_lightning.rewards.part import Part
-from ppo_lightning.speakers.grading import Grader
-from ppo_lightning.speakers.local import open_speaker
+from ppo_lightning.rewards.grading import Grader
+from ppo_lightning.rewards.term import RewardTerm
 
 log = logging.getLogger(__name__)
 
 ROWS_AT_ONCE = 16
 
 
-class Judge(Part[JudgeReward]):
+class Judge(RewardTerm[JudgeReward]):
     def __init__(self, settings: JudgeReward, placement: Placement) -> None:
         super().__init__(settings, placement)
         model = ModelSettings(
             name=settings.name, quantization=settings.quantization, trust_remote_code=settings.trust_remote_code
         )
         sampling = SamplingSettings(max_new_tokens=settings.max_new_tokens, temperature=0)
-        speaker = open_speaker(model, settings.endpoint, sampling, placement, ROWS_AT_ONCE, "reward")
-        self.grader = Grader(speaker, settings.rubric)
+        client = open_chat_client(model, settings.endpoint, sampling, placement, ROWS_AT_ONCE, "reward")
+        self.grader = Grader(client, settings.rubric)
 
     def __call__(self, records: Sequence[Record]) -> list[float | None]:
         grades, stand_in = self.grader.grade(records), self.settings.unparsed_score

@@ -6,7 +6,7 @@ import unicodedata
 
 from ppo_lightning.config.rewards import NumberReward
 from ppo_lightning.data.layouts import Record
-from ppo_lightning.rewards.part import Part, column_text
+from ppo_lightning.rewards.term import RewardTerm, column_text
 
 ROUNDING = 1e-4
 
@@ -27,7 +27,7 @@ _THOUSANDS = re.compile(r"(?<=[0-9])(?:\{,\}|\\,|[\u00a0\u2009\u202f]| (?=0))(?=
 _FRACTION_SIGN = re.compile("(?<=[0-9])(?=[\u00bc-\u00be\u2150-\u215e])")
 
 
-class Number(Part[NumberReward]):
+class Number(RewardTerm[NumberReward]):
     def score(self, record: Record) -> float:
         given, wanted = last_number(record.completion), last_number(column_text(record, self.settings.column))
         if wanted is None:

@@ -10,14 +10,14 @@ from ppo_lightning.config.rewards import RougeReward, SimHashReward
 from ppo_lightning.data.layouts import Record
 from ppo_lightning.errors import require_extra
 from ppo_lightning.models.loading import Placement
-from ppo_lightning.rewards.part import Part, column_text
+from ppo_lightning.rewards.term import RewardTerm, column_text
 from ppo_lightning.words import words
 
 HASH_BYTES = 32
 """Four times the usual 64 bits, which halves the noise in the reward."""
 
 
-class Rouge(Part[RougeReward]):
+class Rouge(RewardTerm[RougeReward]):
     def __init__(self, settings: RougeReward, placement: Placement) -> None:
         super().__init__(settings, placement)
         if settings.stem:
@@ -38,7 +38,7 @@ class Rouge(Part[RougeReward]):
         return sum(scores[f"{variant}_{measure}"].item() for variant in variants)
 
 
-class SimHash(Part[SimHashReward]):
+class SimHash(RewardTerm[SimHashReward]):
     def score(self, record: Record) -> float:
         given, wanted = words(record.completion), words(column_text(record, self.settings.column))
         return float(np.mean(_simhash(given) == _simhash(wanted))) if given and wanted else 0.0

@@ -5,32 +5,32 @@ import re
 from ppo_lightning.config.rewards import DigitsReward, ExactReward, LengthReward, RegexReward
 from ppo_lightning.data.conversations import as_messages
 from ppo_lightning.data.layouts import Record
-from ppo_lightning.rewards.part import Part, column_text
+from ppo_lightning.rewards.term import RewardTerm, column_text
 from ppo_lightning.words import count_words
 
 INTEGER = re.compile(r"[-+]?[0-9]{1,4000}")
 """Python refuses to read much longer ones."""
 
 
-class Length(Part[LengthReward]):
+class Length(RewardTerm[LengthReward]):
     def score(self, record: Record) -> float:
         length = count_words(record.completion) if self.settings.unit == "words" else len(record.completion)
         return length if self.settings.target is None else -abs(length / self.settings.target - 1)
 
 
-class Regex(Part[RegexReward]):
+class Regex(RewardTerm[RegexReward]):
     def score(self, record: Record) -> float:
         return re.search(self.settings.pattern, record.completion) is not None
 
 
-class Exact(Part[ExactReward]):
+class Exact(RewardTerm[ExactReward]):
     def score(self, record: Record) -> float:
         texts = record.completion, column_text(record, self.settings.column)
         given, wanted = ((text.casefold() if self.settings.ignore_case else text).split() for text in texts)
         return given == wanted
 
 
-class Digits(Part[DigitsReward]):
+class Digits(RewardTerm[DigitsReward]):
     def score(self, record: Record) -> float:
         return digit_score(as_messages(record.prompt)[-1]["content"], record.completion, self.settings)
 

@@ -29,14 +29,14 @@ from ppo_lightning.rewards.function import Function, load_function
 from ppo_lightning.rewards.judge import Judge
 from ppo_lightning.rewards.numbers import Number
 from ppo_lightning.rewards.overlap import Rouge, SimHash
-from ppo_lightning.rewards.part import Part
 from ppo_lightning.rewards.protocol import Reward
 from ppo_lightning.rewards.rules import Digits, Exact, Length, Regex
+from ppo_lightning.rewards.term import RewardTerm
 from ppo_lightning.rewards.zero_shot import ZeroShot
 
 log = logging.getLogger(__name__)
 
-PARTS: dict[str, type[Part[Any]]] = {
+TERMS: dict[str, type[RewardTerm[Any]]] = {
     "sentiment": Classifier,
     "model": Classifier,
     "zero_shot": ZeroShot,
@@ -68,18 +68,18 @@ class Scores(NamedTuple):
 
 
 @dataclass
-class Term:
+class WeightedTerm:
     name: str
-    part: Part[Any]
+    reward: RewardTerm[Any]
     weight: float = 1.0
 
     @classmethod
-    def build(cls, settings: TermSettings, placement: Placement, name: str | None = None) -> "Term":
+    def build(cls, settings: TermSettings, placement: Placement, name: str | None = None) -> "WeightedTerm":
         try:
             if isinstance(settings, FunctionReward):
                 function = Function(load_function(str(settings.function)))
                 return cls(name or function.name, function, settings.weight)
-            return cls(name or settings.kind, PARTS[settings.kind](settings, placement), settings.weight)
+            return cls(name or settings.kind, TERMS[settings.kind](settings, placement), settings.weight)
         except UserError as error:
             if name is None:
                 raise
@@ -89,7 +89,7 @@ class Term:
 
 @dataclass
 class RewardTerms:
-    terms: list[Term]
+    terms: list[WeightedTerm]
     combination: CombinedReward | None = None
     ranks: Ranks = field(default_factory=Ranks)
     on_error: RewardErrorSettings = field(default_factory=RewardErrorSettings)
@@ -99,30 +99,31 @@ class RewardTerms:
     @classmethod
     def build(cls, settings: RewardSettings, placement: Placement) -> "RewardTerms":
         if isinstance(settings, CombinedReward):
-            return cls([Term.build(term, placement, name) for name, term in settings.terms.items()], settings)
-        return cls([Term.build(settings, placement)])
+            return cls([WeightedTerm.build(term, placement, name) for name, term in settings.terms.items()], settings)
+        return cls([WeightedTerm.build(settings, placement)])
 
     @classmethod
     def of(cls, reward: Reward) -> "RewardTerms":
         if not callable(reward):
             raise UserError(f"reward= got a {type(reward).__name__}. Pass one function, which may add up several.")
         function = Function(reward)
-        return cls([Term(function.name, function)])
+        return cls([WeightedTerm(function.name, function)])
 
     def tell_progress(self, step: int, steps: int) -> None:
         for term in self.terms:
-            if isinstance(term.part, Function):
-                term.part.state = SimpleNamespace(global_step=step, max_steps=steps)
+            if isinstance(term.reward, Function):
+                term.reward.state = SimpleNamespace(global_step=step, max_steps=steps)
 
     def check(self, prompts: Iterable[Record]) -> None:
         for record in prompts:
             for term in self.terms:
-                term.part.check(record)
+                term.reward.check(record)
 
     def score(self, prompts: Sequence[Record], completions: Sequence[str]) -> Scores:
         records = [record._replace(completion=text) for record, text in zip(prompts, completions, strict=True)]
         outcomes = [
-            self.ranks.map(partial(score_or_fail, term.part, term.name, self.on_error), records) for term in self.terms
+            self.ranks.map(partial(score_or_fail, term.reward, term.name, self.on_error), records)
+            for term in self.terms
         ]
         scores = [torch.tensor([outcome.score for outcome in own]) for own in outcomes]
         scored = list(zip(self.terms, scores, strict=True))
@@ -134,7 +135,7 @@ class RewardTerms:
         is_empty = torch.tensor([not text.strip() for text in completions])
         return Scores(
             self._combine(scores, is_empty),
-            self._combine([(scores - term.part.mean) / term.part.std for term, scores in scored], is_empty),
+            self._combine([(scores - term.reward.mean) / term.reward.std for term, scores in scored], is_empty),
             {f"reward/terms/{term.name}": scores for term, scores in scored if self.combination},
             self.failures.count(outcomes),
             int(unjudged.sum()),

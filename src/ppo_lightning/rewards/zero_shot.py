@@ -13,10 +13,10 @@ from ppo_lightning.models.loading import Placement
 from ppo_lightning.models.scorer import load_scorer
 from ppo_lightning.pretrained import locate_model
 from ppo_lightning.rewards.classifier import Classes
-from ppo_lightning.rewards.part import Part, column_text
+from ppo_lightning.rewards.term import RewardTerm, column_text
 
 
-class ZeroShot(Part[ZeroShotReward]):
+class ZeroShot(RewardTerm[ZeroShotReward]):
     def __init__(self, settings: ZeroShotReward, placement: Placement) -> None:
         super().__init__(settings, placement)
         source = locate_model(settings, "reward")

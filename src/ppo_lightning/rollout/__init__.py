@@ -1,1 +1,1 @@
-"""The sampler, and the way from prompts to experience."""
+"""From prompts to episodes, and from episodes to experience."""

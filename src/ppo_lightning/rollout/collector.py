@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from ppo_lightning.data.examples import Prompt
+from ppo_lightning.generation.sampler import Completion, Sampler
 from ppo_lightning.ranks import Ranks
 from ppo_lightning.rewards.terms import RewardTerms, Scores
 from ppo_lightning.rl.advantages import completion_sums
-from ppo_lightning.rollout.sampler import Completion, Sampler
-from ppo_lightning.rollout.stopwatch import Stopwatch
 from ppo_lightning.sequences import Tokens
+from ppo_lightning.stopwatch import Stopwatch
 
 
 @dataclass
@@ -35,7 +35,7 @@ class Rollout:
         return torch.tensor([len(completion.tokens) for completion in self.completions], device=self.values.device)
 
     @property
-    def is_cut(self) -> Tensor:
+    def is_truncated(self) -> Tensor:
         """[completions]"""
         return torch.tensor([completion.finish == "length" for completion in self.completions])
 

@@ -20,7 +20,7 @@ from ppo_lightning.data.datamodule import DataModule
 from ppo_lightning.data.formatter import Formatter
 from ppo_lightning.errors import UserError
 from ppo_lightning.files import replacing
-from ppo_lightning.models.allocator import keep_freed_memory
+from ppo_lightning.kernels.allocator import keep_freed_memory
 from ppo_lightning.models.loading import Placement
 from ppo_lightning.models.quantization import is_quantized
 from ppo_lightning.models.weights import fingerprint_of, load_trained_state, trained_state

@@ -7,13 +7,13 @@ import psutil
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from ppo_lightning.blocks import blocks
 from ppo_lightning.config.groups import AdapterSettings, LoraSettings, NoAdapter, PromptSettings
 from ppo_lightning.config.ppo import SeparateCritic
 from ppo_lightning.config.rewards import CombinedReward, ModelTerm
 from ppo_lightning.config.stages import PPOConfig, RewardConfig, StageConfig
+from ppo_lightning.kernels.attention import KEPT_LENGTHS
 from ppo_lightning.models.adapters import default_rank
-from ppo_lightning.models.attention import KEPT_LENGTHS
-from ppo_lightning.models.blocks import blocks
 from ppo_lightning.models.head import KEPT_LOGITS, chunk_size
 from ppo_lightning.models.loading import TRAINING_BYTES, Placement
 from ppo_lightning.models.quantization import BYTES
@@ -27,14 +27,14 @@ class Shape:
     """The sizes of a model that decide its memory."""
 
     def __init__(self, source: Source) -> None:
-        outline = source.outline()
-        config, self.weights = outline.config.get_text_config(), outline.num_parameters()
-        self.vocabulary, self.width = outline.get_input_embeddings().weight.shape
+        meta_model = source.meta_model()
+        config, self.weights = meta_model.config.get_text_config(), meta_model.num_parameters()
+        self.vocabulary, self.width = meta_model.get_input_embeddings().weight.shape
         self.layers = [
             {name: part.weight.shape for name, part in block.named_modules() if isinstance(part, nn.Linear | Conv1D)}
-            for block in blocks(outline).values()
+            for block in blocks(meta_model).values()
         ] or [{}]
-        self.in_blocks = sum(weight.numel() for block in blocks(outline).values() for weight in block.parameters())
+        self.in_blocks = sum(weight.numel() for block in blocks(meta_model).values() for weight in block.parameters())
         self.heads = heads = getattr(config, "num_attention_heads", 1)
         self.cache_width = 2 * self.width * (getattr(config, "num_key_value_heads", None) or heads) // heads
 
@@ -124,7 +124,7 @@ def gathers_to_sample(config: StageConfig, source: Source, placement: Placement,
     if config.hardware.gather_to_sample != "auto":
         return config.hardware.gather_to_sample
     size = 4 if config.trains_every_weight else placement.dtype.itemsize
-    return source.outline().num_parameters() * size < _own_memory(placement, local_ranks) / 4
+    return source.meta_model().num_parameters() * size < _own_memory(placement, local_ranks) / 4
 
 
 def cures(config: StageConfig, estimate: MemoryEstimate) -> list[str]:

@@ -14,6 +14,7 @@ from ppo_lightning.data.datamodule import VALIDATION_BATCH
 from ppo_lightning.data.examples import Prompt
 from ppo_lightning.data.formatter import Formatter
 from ppo_lightning.errors import UserError
+from ppo_lightning.generation.sampler import Sampler
 from ppo_lightning.models.critic import ValueHead, load_critic
 from ppo_lightning.models.export import export_policy
 from ppo_lightning.models.loading import Placement
@@ -26,8 +27,6 @@ from ppo_lightning.rl.advantages import token_rewards
 from ppo_lightning.rl.kl import KLController
 from ppo_lightning.rl.moments import RunningMoments
 from ppo_lightning.rollout.collector import Collector, Rollout
-from ppo_lightning.rollout.sampler import Sampler
-from ppo_lightning.rollout.stopwatch import Stopwatch
 from ppo_lightning.seeding import derive_seed
 from ppo_lightning.sequences import Tokens
 from ppo_lightning.stages.advantages import ADVANTAGES
@@ -41,6 +40,7 @@ from ppo_lightning.stages.ppo_metrics import (
     rollout_metrics,
     validation_metrics,
 )
+from ppo_lightning.stopwatch import Stopwatch
 
 
 class PPOModule(Stage[PPOConfig]):
@@ -86,7 +86,7 @@ class PPOModule(Stage[PPOConfig]):
         rollout = self.collector.collect(prompts, self._seeds(range(len(prompts)), self.step), stopwatch)
         if self.step == 1 and self.config.has_critic:
             self.is_mid_update = True
-            with self.placement.lent():
+            with self.placement.unsharded():
                 self.policy.calibrate_value_head(rollout.sequences)
         return rollout
 
@@ -98,7 +98,7 @@ class PPOModule(Stage[PPOConfig]):
             rewards = self.reward_moments(rewards)
         if ppo.reward_clip is not None:
             rewards = rewards.clamp(-ppo.reward_clip, ppo.reward_clip)
-        rewards = rewards - ppo.cut_penalty * rollout.is_cut.to(rewards)
+        rewards = rewards - ppo.cut_penalty * rollout.is_truncated.to(rewards)
         self.means.add({"reward/shaped": rewards})
         kl_coef = self.kl_controller.coef if self.config.kl_term == "reward" else 0
         rewards = token_rewards(rewards, rollout.logprobs - rollout.reference_logprobs, rollout.lengths, kl_coef)

@@ -33,7 +33,7 @@ def completion_metrics(rollout: Rollout) -> dict[str, Tensor]:
         "policy/kl": rollout.kl,
         "policy/entropy": torch.tensor([entropy for done in rollout.completions for entropy in done.entropies]),
         "completion/length": rollout.lengths,
-        "completion/cut_share": rollout.is_cut,
+        "completion/cut_share": rollout.is_truncated,
         "completion/empty_share": torch.tensor([not done.text.strip() for done in rollout.completions]),
         "completion/repetition": torch.tensor([_repetition(done.tokens) for done in rollout.completions]),
     }

@@ -10,9 +10,9 @@ from ppo_lightning.config.stages import STAGE_CONFIGS
 from ppo_lightning.data.formatter import Formatter, TextFormat
 from ppo_lightning.errors import UserError
 from ppo_lightning.files import replacing
-from ppo_lightning.models.card import write_card
 from ppo_lightning.models.weights import name_with_fingerprint
 from ppo_lightning.origins import record_origins
+from ppo_lightning.runs.card import write_card
 from ppo_lightning.stages.base import Stage
 from ppo_lightning.stages.placement import export_placement, stage_placement
 from ppo_lightning.stages.ppo import PPOModule

@@ -10,11 +10,11 @@ from torch import Tensor
 from torchmetrics import CatMetric
 from torchmetrics.functional import mean_absolute_error, pearson_corrcoef, spearman_corrcoef
 
+from ppo_lightning.blocks import checkpoint_activations
 from ppo_lightning.config.stages import RewardConfig
-from ppo_lightning.data.examples import Judgement
+from ppo_lightning.data.examples import PreferenceExample
 from ppo_lightning.data.formatter import Formatter
 from ppo_lightning.errors import UserError
-from ppo_lightning.models.blocks import checkpoint_activations
 from ppo_lightning.models.export import export_scorer
 from ppo_lightning.models.loading import Placement
 from ppo_lightning.models.scorer import new_scorer, padding_id
@@ -49,23 +49,23 @@ class RewardModule(SupervisedStage[RewardConfig]):
         width = self.scorer.model.get_input_embeddings().embedding_dim
         return [self.group(self.scorer, self.config.learning_rate(width))]
 
-    def micro_batches(self, batch: Sequence[Judgement]) -> list[list[int]]:
+    def micro_batches(self, batch: Sequence[PreferenceExample]) -> list[list[int]]:
         if any(row.score is None for row in batch) and not self.placement.shards:
             return packed_groups([sum(map(len, row.sides)) for row in batch], self.scorer.max_tokens)
         return self.scorer.micro_batches([len(row.sides) * max(map(len, row.sides)) for row in batch])
 
-    def losses(self, rows: Sequence[Judgement]) -> Tensor:
+    def losses(self, rows: Sequence[PreferenceExample]) -> Tensor:
         # Sharded ranks must make the same number of passes.
         return self._losses(self._outputs(rows, one_pass=bool(self.placement.shards)), rows)
 
-    def size(self, batch: Sequence[Judgement]) -> tuple[int, int]:
+    def size(self, batch: Sequence[PreferenceExample]) -> tuple[int, int]:
         return len(batch), sum(len(side) for row in batch for side in row.sides)
 
     def on_validation_start(self) -> None:
         super().on_validation_start()
-        self._val_rows: list[Judgement] = []
+        self._val_rows: list[PreferenceExample] = []
 
-    def validation_step(self, batch: Sequence[Judgement]) -> None:
+    def validation_step(self, batch: Sequence[PreferenceExample]) -> None:
         self.val_outputs.update(self.ranks.map_tensors(self._outputs, batch).flatten())
         self._val_rows += batch
 
@@ -89,11 +89,11 @@ class RewardModule(SupervisedStage[RewardConfig]):
             )
         export_scorer(self.scorer, self.formatter, folder, merged=merged is not False)
 
-    def _outputs(self, rows: Sequence[Judgement], one_pass: bool = False) -> Tensor:
+    def _outputs(self, rows: Sequence[PreferenceExample], one_pass: bool = False) -> Tensor:
         """Return [rows, sides]."""
         return self.scorer([side for row in rows for side in row.sides], one_pass=one_pass).view(len(rows), -1)
 
-    def _losses(self, outputs: Tensor, rows: Sequence[Judgement]) -> Tensor:
+    def _losses(self, outputs: Tensor, rows: Sequence[PreferenceExample]) -> Tensor:
         if rows[0].score is None:
             return bradley_terry_loss(outputs[:, 0], outputs[:, 1], self.config.reward_model.margin)
         return (outputs[:, 0] - outputs.new_tensor([row.score for row in rows])).square()

@@ -12,10 +12,10 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from ppo_lightning.config.stages import SFTConfig
 from ppo_lightning.data.formatter import Formatter
 from ppo_lightning.data.source import prompt_room
+from ppo_lightning.generation.sampler import Sampler
 from ppo_lightning.models.export import export_policy
 from ppo_lightning.models.loading import Placement
 from ppo_lightning.models.policy import load_policy
-from ppo_lightning.rollout.sampler import Sampler
 from ppo_lightning.seeding import derive_seed
 from ppo_lightning.sequences import Tokens
 from ppo_lightning.stages.supervised import SupervisedStage

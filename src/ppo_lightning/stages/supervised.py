@@ -6,8 +6,8 @@ from typing import Any, Self, TypeVar
 from torch import Tensor
 
 from ppo_lightning.config.stages import SupervisedConfig
-from ppo_lightning.rollout.stopwatch import Stopwatch
 from ppo_lightning.stages.base import Stage
+from ppo_lightning.stopwatch import Stopwatch
 
 Config = TypeVar("Config", bound=SupervisedConfig)
 

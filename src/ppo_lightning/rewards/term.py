@@ -10,7 +10,7 @@ from ppo_lightning.models.loading import Placement
 Settings = TypeVar("Settings")
 
 
-class Part(Generic[Settings]):
+class RewardTerm(Generic[Settings]):
     """Scores records, each with its completion filled in. Override `score` or, to work in batches, `__call__`."""
 
     mean = 0.0

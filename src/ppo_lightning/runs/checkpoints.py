@@ -14,12 +14,12 @@ from lightning import Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins import CheckpointIO
 
-from ppo_lightning.callbacks.run_folder import RunFolder
-from ppo_lightning.callbacks.validation import Validation
 from ppo_lightning.config.run import CheckpointSettings
 from ppo_lightning.config.stages import FORMAT_VERSION
 from ppo_lightning.errors import Diverged, UserError, first_line
 from ppo_lightning.files import flush, remove, replacing
+from ppo_lightning.runs.run_folder import RunFolder
+from ppo_lightning.runs.validation import Validation
 
 log = logging.getLogger(__name__)
 

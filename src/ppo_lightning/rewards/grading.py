@@ -8,7 +8,7 @@ from ppo_lightning.config.groups import Rubric
 from ppo_lightning.data.conversations import message, plain_text
 from ppo_lightning.data.layouts import Record
 from ppo_lightning.data.templates import PromptTemplate
-from ppo_lightning.speakers.speaker import Journal, Request, Speaker
+from ppo_lightning.generation.chat import ChatClient, ChatRequest, Journal
 
 QUESTION = """<request>
 {{ prompt }}
@@ -35,12 +35,14 @@ class Grade(NamedTuple):
 
 
 class Grader:
-    def __init__(self, judge: Speaker, rubric: Rubric) -> None:
+    def __init__(self, judge: ChatClient, rubric: Rubric) -> None:
         self.judge, self.rubric = judge, rubric
         self.template = PromptTemplate.from_setting(rubric.template or QUESTION, "rubric.template")
 
     def grade(self, records: Sequence[Record], journal: Journal | None = None, seed: int = 0) -> list[Grade]:
-        requests = [Request([message("user", self._question(record))], seed, record.row.where) for record in records]
+        requests = [
+            ChatRequest([message("user", self._question(record))], seed, record.row.where) for record in records
+        ]
         return [Grade(score_in(reply, self.rubric), reply) for reply in self.judge.replies(requests, journal)]
 
     def _question(self, record: Record) -> str:

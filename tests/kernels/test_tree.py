@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM
 
 from ppo_lightning.config.groups import LoraSettings, NoAdapter, PromptSettings
-from ppo_lightning.models import attention
-from ppo_lightning.models.critic import Backbone
+from ppo_lightning.kernels import attention
+from ppo_lightning.kernels.tree import Tree
+from ppo_lightning.models.critic import CriticBackbone
 from ppo_lightning.models.policy import load_policy
-from ppo_lightning.models.tree import Tree
 from ppo_lightning.pretrained import locate
 from ppo_lightning.sequences import Tokens, sharing_groups
 from tests.helpers import placement, sampler_for
@@ -54,7 +54,7 @@ def test_rows_that_begin_alike_get_the_logprobs_and_gradients_of_each_alone(
     sequences = [
         Tokens.join(*row) for row in zip(PROMPTS, ([1, 2, 3], [4], [1, 2, 4, 4], [7], [5], [1, 2, 3]), strict=True)
     ]
-    assert shares in (None, policy.body.takes_trees)  # For OPT it depends on the release of transformers.
+    assert shares in (None, policy.backbone.takes_trees)  # For OPT it depends on the release of transformers.
     ours, theirs = policy(sequences).logprobs, by_hand(lm, sequences)[0]
     torch.testing.assert_close(ours, theirs, atol=2e-5, rtol=0)
     for logprobs in (ours, theirs):
@@ -93,8 +93,8 @@ def test_kept_attention_weights_give_the_kernels_gradient(model, adapter, rows, 
 def test_a_critic_that_takes_no_trees_stays_within_the_token_budget(model):
     policy, fed = load_policy(locate(model("gpt2")), placement(max_tokens=40)), []
     critic = AutoModelForCausalLM.from_pretrained(model("gpt_neo"))
-    policy.critic = Backbone(critic, NoAdapter(), placement(max_tokens=40))
+    policy.critic = CriticBackbone(critic, NoAdapter(), placement(max_tokens=40))
     sequences = [Tokens.join(SYSTEM, [number, 2]) for number in range(6)]
     critic.get_input_embeddings().register_forward_hook(lambda _, ids, __: fed.append(ids[0].numel()))
-    assert len(policy.body.micro_batches(sequences)) == 1
+    assert len(policy.backbone.micro_batches(sequences)) == 1
     assert len(policy.separate_values(sequences)) == 12 and max(fed) <= 40

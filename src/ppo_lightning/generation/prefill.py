@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers.cache_utils import DynamicLayer
 
-from ppo_lightning.models.body import Body
-from ppo_lightning.models.tree import Tree
+from ppo_lightning.kernels.tree import Tree
+from ppo_lightning.models.backbone import Backbone
 
 
 class Prefilled(NamedTuple):
@@ -20,14 +20,16 @@ class Prefilled(NamedTuple):
     cache: Any
 
 
-def prefill(body: Body, prompts: Sequence[Sequence[int]], new_tokens: int, device: torch.device) -> Prefilled:
+def prefill(backbone: Backbone, prompts: Sequence[Sequence[int]], new_tokens: int, device: torch.device) -> Prefilled:
     """Feed each distinct prompt once, however many rows share it."""
     numbers = {prompt: number for number, prompt in enumerate(dict.fromkeys(map(tuple, prompts)))}
-    rows = [body.prefixed(prompt) for prompt in numbers]
+    rows = [backbone.prefixed(prompt) for prompt in numbers]
     ids = pad_sequence([torch.tensor(row) for row in rows], batch_first=True, padding_side="left").to(device)
     starts = torch.tensor([ids.shape[1] - len(row) for row in rows], device=device)
     mask = (torch.arange(ids.shape[1], device=device) >= starts[:, None]).long()
-    hidden, cache = _in_trees(body, rows, new_tokens) if body.takes_trees else _in_slices(body, ids, mask, new_tokens)
+    hidden, cache = (
+        _in_trees(backbone, rows, new_tokens) if backbone.takes_trees else _in_slices(backbone, ids, mask, new_tokens)
+    )
     if len(rows) == len(prompts):
         return Prefilled(hidden, mask, cache)
     copies = torch.tensor([numbers[tuple(prompt)] for prompt in prompts], device=device)
@@ -35,12 +37,12 @@ def prefill(body: Body, prompts: Sequence[Sequence[int]], new_tokens: int, devic
     return Prefilled(hidden[copies], mask[copies], cache)
 
 
-def _in_trees(body: Body, rows: Sequence[Sequence[int]], new_tokens: int) -> tuple[Tensor, Any]:
+def _in_trees(backbone: Backbone, rows: Sequence[Sequence[int]], new_tokens: int) -> tuple[Tensor, Any]:
     """Feed prompts without padding, and line their keys and values up in a cache with room to grow."""
     longest, states, layers = max(map(len, rows)), dict[int, Tensor](), list[RoomyLayer]()
-    for group in body.groups(rows):
-        tree = Tree([rows[row] for row in group], body.model.device)
-        hidden, cache = body.feed(tree, use_cache=True)
+    for group in backbone.groups(rows):
+        tree = Tree([rows[row] for row in group], backbone.model.device)
+        hidden, cache = backbone.feed(tree, use_cache=True)
         # The padding, which is masked, takes copies of the tree's first token.
         places = torch.tensor([[0] * (longest - len(own)) + own for own in tree.places], device=tree.device)
         states |= zip(group, hidden[places[:, -1]], strict=True)
@@ -52,13 +54,13 @@ def _in_trees(body: Body, rows: Sequence[Sequence[int]], new_tokens: int) -> tup
     return torch.stack([states[row] for row in range(len(rows))]), cache
 
 
-def _in_slices(body: Body, ids: Tensor, mask: Tensor, new_tokens: int) -> tuple[Tensor, Any]:
+def _in_slices(backbone: Backbone, ids: Tensor, mask: Tensor, new_tokens: int) -> tuple[Tensor, Any]:
     """The plain way, which suits any cache: all rows together, in slices within the token budget."""
-    width = max(body.max_tokens // len(ids), 1)
+    width = max(backbone.max_tokens // len(ids), 1)
     cache: Any = None
     for start in range(0, ids.shape[1], width):
-        hidden, cache = body.step(ids[:, start : start + width], mask[:, : start + width], cache)
-    for number, layer in enumerate(cache.layers if body.has_plain_cache else ()):
+        hidden, cache = backbone.step(ids[:, start : start + width], mask[:, : start + width], cache)
+    for number, layer in enumerate(cache.layers if backbone.has_plain_cache else ()):
         cache.layers[number] = RoomyLayer(layer, len(ids), 0, ids.shape[1] + new_tokens)
         cache.layers[number].update(layer.keys, layer.values)
     return hidden, cache

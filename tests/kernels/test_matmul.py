@@ -8,8 +8,8 @@ from safetensors.torch import load_file
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from ppo_lightning.models.blocks import blocks
-from ppo_lightning.models.matmul import SMALLEST_MATRIX, route_linear_layers
+from ppo_lightning.blocks import blocks
+from ppo_lightning.kernels.matmul import SMALLEST_MATRIX, route_linear_layers
 from ppo_lightning.models.policy import load_policy
 from ppo_lightning.pretrained import locate
 from tests import tiny
@@ -23,7 +23,7 @@ from tests.helpers import placement
     "layer", [nn.Linear(256, 300), nn.Linear(256, 300, bias=False), Conv1D(300, 256)], ids=["bias", "plain", "conv1d"]
 )
 def test_routed_layer_gives_the_outputs_and_gradients_of_torch(layer, shape, trained, is_intel, monkeypatch):
-    monkeypatch.setattr("ppo_lightning.models.matmul.IS_INTEL", is_intel)
+    monkeypatch.setattr("ppo_lightning.kernels.matmul.IS_INTEL", is_intel)
     assert layer.weight.numel() >= SMALLEST_MATRIX
     plain, routed = (deepcopy(layer).requires_grad_(trained) for _ in range(2))
     route_linear_layers(nn.ModuleList([routed]), transpose=not trained)
@@ -46,7 +46,7 @@ def test_copy_of_a_routed_layer_uses_its_own_weights():
 @pytest.mark.parametrize("is_intel", [True, False])
 @pytest.mark.parametrize("kind", [nn.Linear, Conv1D])
 def test_layers_that_share_their_memory_keep_their_values(kind, is_intel, monkeypatch):
-    monkeypatch.setattr("ppo_lightning.models.matmul.IS_INTEL", is_intel)
+    monkeypatch.setattr("ppo_lightning.kernels.matmul.IS_INTEL", is_intel)
     layers = nn.ModuleList(kind(3, 5) for _ in range(4))
     layers[1].weight.data, layers[3].weight = layers[0].weight.data, layers[2].weight
     before = deepcopy(layers.state_dict())
@@ -57,7 +57,7 @@ def test_layers_that_share_their_memory_keep_their_values(kind, is_intel, monkey
 @pytest.mark.parametrize("is_intel", [True, False])
 @pytest.mark.parametrize("architecture", ["gpt2", "llama"])
 def test_turned_weights_leave_their_file_alone_and_are_saved_as_they_were(model, architecture, is_intel, monkeypatch):
-    monkeypatch.setattr("ppo_lightning.models.matmul.IS_INTEL", is_intel)
+    monkeypatch.setattr("ppo_lightning.kernels.matmul.IS_INTEL", is_intel)
     before = (file := Path(model(architecture), "model.safetensors")).read_bytes()
     load_policy(locate(model(architecture)), placement()).lm.save_pretrained("saved")
     assert file.read_bytes() == before
@@ -68,7 +68,7 @@ def test_turned_weights_leave_their_file_alone_and_are_saved_as_they_were(model,
 @pytest.mark.parametrize("architecture", ["gpt2", "llama"])
 @pytest.mark.parametrize("is_flat", [True, False], ids=["slices of one tensor", "apart"])
 def test_weights_of_a_pickled_model_under_a_shared_mapping_do_so_too(architecture, is_flat, is_intel, monkeypatch):
-    monkeypatch.setattr("ppo_lightning.models.matmul.IS_INTEL", is_intel)
+    monkeypatch.setattr("ppo_lightning.kernels.matmul.IS_INTEL", is_intel)
     folder = Path(tiny.save(Path("base"), architecture))
     weights = {name: weight.clone() for name, weight in load_file(folder / "model.safetensors").items()}
     (folder / "model.safetensors").unlink()
@@ -84,7 +84,7 @@ def test_weights_of_a_pickled_model_under_a_shared_mapping_do_so_too(architectur
 
 @pytest.mark.parametrize(("architecture", "is_intel"), [("gpt2", False), ("llama", True)])
 def test_frozen_block_weights_are_turned(model, architecture, is_intel, monkeypatch):
-    monkeypatch.setattr("ppo_lightning.models.matmul.IS_INTEL", is_intel)
-    monkeypatch.setattr("ppo_lightning.models.matmul.HAS_ONEDNN", True)
+    monkeypatch.setattr("ppo_lightning.kernels.matmul.IS_INTEL", is_intel)
+    monkeypatch.setattr("ppo_lightning.kernels.matmul.HAS_ONEDNN", True)
     own = blocks(load_policy(locate(model(architecture)), placement()).lm).values()
     assert {x.T.is_contiguous() for block in own for x in block.parameters() if x.ndim == 2} == {True}

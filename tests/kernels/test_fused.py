@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import nn
 
-from ppo_lightning.models.fused import RMS_NORMS, fuse_layers
+from ppo_lightning.kernels.fused import RMS_NORMS, fuse_layers
 
 
 def norm_and_fused(name):

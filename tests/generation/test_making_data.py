@@ -8,8 +8,8 @@ from threading import Barrier
 import pytest
 
 from ppo_lightning.config.groups import Rubric
-from ppo_lightning.speakers.grading import score_in
-from ppo_lightning.speakers.speaker import Journal
+from ppo_lightning.generation.chat import Journal
+from ppo_lightning.rewards.grading import score_in
 from tests.helpers import read_jsonl, snapshot, write_jsonl
 
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from transformers.pytorch_utils import Conv1D
 
-from ppo_lightning.models.blocks import blocks
+from ppo_lightning.blocks import blocks
 
 INSTRUCTIONS = torch.backends.cpu.get_cpu_capability()
 HAS_ONEDNN = torch.backends.mkldnn.is_available() and INSTRUCTIONS.startswith("AVX")

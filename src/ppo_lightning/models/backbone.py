@@ -11,15 +11,15 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
-from ppo_lightning.models.attention import TREE
-from ppo_lightning.models.tree import Tree
+from ppo_lightning.kernels.attention import TREE
+from ppo_lightning.kernels.tree import Tree
 from ppo_lightning.sequences import Rows, Tokens, packed_groups, padded_groups, sharing_groups
 
 CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 """transformers 5.27 renamed the second to the first. State-space models use the third."""
 
 
-class Body:
+class Backbone:
     """Turns token ids into hidden states. It owns no weights."""
 
     def __init__(self, model: PreTrainedModel, max_tokens: int) -> None:

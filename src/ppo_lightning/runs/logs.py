@@ -9,11 +9,11 @@ from lightning import Callback, Trainer
 from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger, WandbLogger
 from torch.utils.tensorboard.summary import hparams
 
-from ppo_lightning.callbacks.run_folder import RunFolder
 from ppo_lightning.config.base import flatten
 from ppo_lightning.data.conversations import plain_text
 from ppo_lightning.errors import require_extra
 from ppo_lightning.files import flush, json_line
+from ppo_lightning.runs.run_folder import RunFolder
 from ppo_lightning.terminal import printable
 
 SAMPLES_A_STEP = 8

@@ -10,10 +10,10 @@ from torch import Tensor
 from ppo_lightning.config.groups import SamplingSettings
 from ppo_lightning.data.formatter import Formatter
 from ppo_lightning.errors import Diverged
+from ppo_lightning.generation.prefill import prefill
 from ppo_lightning.models.policy import Policy
 from ppo_lightning.ranks import Ranks
 from ppo_lightning.rl.sampling import draw
-from ppo_lightning.rollout.prefill import prefill
 from ppo_lightning.seeding import derive_seed
 from ppo_lightning.words import count_words, ends_sentence
 
@@ -69,8 +69,8 @@ class Sampler:
     def _decode(self, active: list[Completion], seeds: list[int]) -> Iterator[None]:
         """Extend each completion by a token between one yield and the next, until all have finished."""
         noise = torch.stack([self._noise(seed) for seed in seeds]).to(self.policy.device)
-        body, prompts = self.policy.body, [completion.prompt for completion in active]
-        hidden, mask, cache = prefill(body, prompts, self.settings.max_new_tokens, self.policy.device)
+        backbone, prompts = self.policy.backbone, [completion.prompt for completion in active]
+        hidden, mask, cache = prefill(backbone, prompts, self.settings.max_new_tokens, self.policy.device)
         for position in range(self.settings.max_new_tokens):
             logits, values = self.policy.predict(hidden)
             tokens, logprobs, entropies = self._choose(logits, noise[:, position])
@@ -86,7 +86,7 @@ class Sampler:
                 tokens, mask, noise = tokens[rows], mask[rows], noise[rows]
                 cache.reorder_cache(rows)
             mask = torch.cat([mask, mask.new_ones(len(mask), 1)], dim=1)
-            hidden, cache = body.step(tokens[:, None], mask, cache)
+            hidden, cache = backbone.step(tokens[:, None], mask, cache)
 
     def _limit(self, seed: int) -> int:
         highest = self.settings.max_new_tokens

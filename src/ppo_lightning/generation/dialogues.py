@@ -6,8 +6,8 @@ from typing import Any
 
 from ppo_lightning.config.commands import DialoguesConfig
 from ppo_lightning.data.conversations import Message, message
+from ppo_lightning.generation.chat import ChatClient, ChatRequest, Journal
 from ppo_lightning.seeding import derive_seed
-from ppo_lightning.speakers.speaker import Journal, Request, Speaker
 
 log = logging.getLogger(__name__)
 
@@ -18,8 +18,8 @@ GREETING = "Hello! What would you like to talk about?"
 @dataclass
 class Dialogues:
     config: DialoguesConfig
-    person: Speaker
-    assistant: Speaker
+    person: ChatClient
+    assistant: ChatClient
     journal: Journal
     texts: list[list[str]] = field(default_factory=list)
     """Of each dialogue: the person's message, the assistant's, the person's and so on."""
@@ -29,12 +29,14 @@ class Dialogues:
         self.texts = [[openings[n % len(openings)]] if openings else [] for n in range(self.config.dialogues)]
         for place in range(bool(openings), 2 * self.config.turns):
             going = {number: texts for number, texts in enumerate(self.texts) if len(texts) == place}
-            speaker, view = (self.assistant, self._assistants_view) if place % 2 else (self.person, self._persons_view)
+            client, view = (self.assistant, self._assistants_view) if place % 2 else (self.person, self._persons_view)
             requests = [
-                Request(view(texts), derive_seed(self.config.seed, "dialogue", number, place), f"dialogue {number + 1}")
+                ChatRequest(
+                    view(texts), derive_seed(self.config.seed, "dialogue", number, place), f"dialogue {number + 1}"
+                )
                 for number, texts in going.items()
             ]
-            for texts, reply in zip(going.values(), speaker.replies(requests, self.journal), strict=True):
+            for texts, reply in zip(going.values(), client.replies(requests, self.journal), strict=True):
                 texts += [reply] if reply else []
         if short := sum(len(texts) < 2 * self.config.turns for texts in self.texts):
             log.warning("%d of %d dialogues ended early, at an empty reply.", short, len(self.texts))

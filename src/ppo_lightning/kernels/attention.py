@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from transformers import AttentionInterface
 
-from ppo_lightning.models.tree import Tree
+from ppo_lightning.kernels.tree import Tree
 
 TREE = "ppo_lightning_tree"
 """The argument that a model hands down to its attention. Without it, nothing changes."""

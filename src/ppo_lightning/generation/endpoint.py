@@ -8,7 +8,7 @@ from threading import Event
 
 from ppo_lightning.config.groups import EndpointSettings, SamplingSettings
 from ppo_lightning.errors import UserError, first_line, require_extra
-from ppo_lightning.speakers.speaker import Request, Speaker
+from ppo_lightning.generation.chat import ChatClient, ChatRequest
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +21,7 @@ class Refused(UserError):
     pass
 
 
-class Endpoint(Speaker):
+class Endpoint(ChatClient):
     def __init__(self, name: str, settings: EndpointSettings, sampling: SamplingSettings) -> None:
         require_extra("openai", "endpoints", "endpoint.url")
         from openai import OpenAI
@@ -37,7 +37,7 @@ class Endpoint(Speaker):
             base_url=settings.url, api_key=self._key, timeout=settings.timeout, max_retries=settings.retries
         )
 
-    def ask(self, requests: dict[int, Request], keep: Callable[[int, str], None]) -> None:
+    def ask(self, requests: dict[int, ChatRequest], keep: Callable[[int, str], None]) -> None:
         """After a failure or Ctrl-C no new request starts, and those under way are waited for and kept.
 
         A request that is refused while others are answered gets an empty reply, so that one row cannot block a file.
@@ -72,7 +72,7 @@ class Endpoint(Speaker):
         for key in refused:
             keep(key, "")
 
-    def _reply(self, request: Request) -> str:
+    def _reply(self, request: ChatRequest) -> str:
         from openai import OpenAIError, omit
 
         try:

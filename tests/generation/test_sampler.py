@@ -144,8 +144,8 @@ def test_completion_ends_at_the_first_sentence_end_after_enough_words(model):
 def test_roomy_cache_and_the_plain_one_give_the_same_samples(model, architecture):
     sampler = sampler_for(model(architecture, "abc"), max_tokens=32, max_new_tokens=12)
     prompts = [[1, 2] * n for n in (1, 1, 2, 9, 10, 30)]
-    assert sampler.policy.body.has_plain_cache
+    assert sampler.policy.backbone.has_plain_cache
     fast = sampler.sample(prompts, range(6))
-    sampler.policy.body.has_plain_cache = False
+    sampler.policy.backbone.has_plain_cache = False
     for ours, plain in zip(fast, sampler.sample(prompts, range(6)), strict=True):
         assert ours.tokens == plain.tokens and ours.logprobs == pytest.approx(plain.logprobs, abs=1e-4)

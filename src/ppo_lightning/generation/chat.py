@@ -15,7 +15,7 @@ from ppo_lightning.files import json_line
 from ppo_lightning.seeding import derive_seed
 
 
-class Request(NamedTuple):
+class ChatRequest(NamedTuple):
     messages: list[Message]
     seed: int
     where: str
@@ -42,11 +42,11 @@ class Journal:
                     file.write(json_line([key, reply]))
 
 
-class Speaker:
+class ChatClient:
     def __init__(self, name: str, sampling: SamplingSettings) -> None:
         self.name, self.sampling = name, sampling
 
-    def replies(self, requests: Sequence[Request], journal: Journal | None = None) -> list[str]:
+    def replies(self, requests: Sequence[ChatRequest], journal: Journal | None = None) -> list[str]:
         """Return a reply to each request, asking only for those that `journal` lacks."""
         book, sampling = journal or Journal(), str(asdict(self.sampling))
         keys = [derive_seed(self.name, sampling, str(request.messages), request.seed) for request in requests]
@@ -60,6 +60,6 @@ class Speaker:
             self.ask(wanted, keep)
         return [book.replies[key] for key in keys]
 
-    def ask(self, requests: dict[int, Request], keep: Callable[[int, str], None]) -> None:
+    def ask(self, requests: dict[int, ChatRequest], keep: Callable[[int, str], None]) -> None:
         """Hand each reply to `keep`, under its request's key, as soon as it is there."""
         raise NotImplementedError

@@ -1,1 +1,0 @@
-"""What a run writes and shows: checkpoints, logs and progress."""

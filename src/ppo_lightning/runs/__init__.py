@@ -1,0 +1,1 @@
+"""The run folder, checkpoints and exports, and the callbacks that write them."""
