@@ -4,6 +4,7 @@ With --toy it runs on the CPU at a small size, as the tests do.
 """
 
 import argparse
+import gc
 import json
 import logging
 import os
@@ -20,13 +21,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from decoding import compare_decoding
 from lightning import Callback, Trainer
 from lightning.pytorch.plugins import MixedPrecision
 from shapes import prompts, write_config, write_model
+from torch._dynamo.utils import counters
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from ppo_lightning import DataModule, PPOConfig, PPOModule, RewardConfig, RewardModule, SFTConfig, SFTModule
+from ppo_lightning.fast_paths import describe
 from ppo_lightning.runs.checkpoints import AtomicIO
+from ppo_lightning.stages.memory import CUDA_CONTEXT, MemoryModel
 from ppo_lightning.stages.strategy import ShardedStrategy
 
 QUIET = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
@@ -80,7 +85,11 @@ class Checks:
         module = PPOModule(config, lambda completions: [len(text) / 40 for text in completions], **loaded or {})
         options = {"accelerator": self.device, "devices": 1, "limit_val_batches": 0, **QUIET, **options}
         trainer = Trainer(max_steps=steps, callbacks=[metrics], **options)
-        trainer.fit(module, datamodule=DataModule(config, prompts(8, prompt_tokens)), ckpt_path=resume)
+        trainer.fit(
+            module,
+            datamodule=DataModule(config, prompts(max(8, config.ppo.rollout_size), prompt_tokens)),
+            ckpt_path=resume,
+        )
         return module, metrics.steps
 
     def agrees(self, largest_gap: float, steps: int = 3, **options: Any) -> str:
@@ -164,7 +173,70 @@ class Checks:
             require(metrics.steps[-1]["train/loss"] < metrics.steps[0]["train/loss"], f"{config.stage} did not learn")
         return "both losses fall"
 
+    def fast_paths(self) -> str:
+        """Every fast path passes its check at load, and rows that come and go never compile a second graph."""
+        sampling = {"max_new_tokens": 40, "lowest_limit": 4, "top_k": 5, "top_p": 0.7}
+        settings = {"hardware": {"compile": True, "max_rows": 4}, "sampling": sampling, "ppo": {"rollout_size": 16}}
+        before = counters["stats"]["unique_graphs"]
+        module, metrics = self.train(3, settings, precision="bf16-mixed")
+        wanted = {"packed_rows", "continuous_batching", "decoding_weights", "compile", "fused_head", "fused_lora"}
+        wanted |= {"varlen_attention", "cuda_graph"} if self.device == "cuda" else set()
+        off = {name: status for name, status in module.fast_paths().items() if name in wanted and status is not True}
+        require(not off, f"these are off: {off}")
+        require(counters["stats"]["unique_graphs"] == before + 1, "the decode step was compiled more than once")
+        require(max(step["policy/first_log_ratio"] for step in metrics) < 0.3, "the sampler and the trainer differ")
+        require(abs(metrics[0]["policy/kl"]) < 1e-3, f"with top-k and top-p, the first KL is {metrics[0]['policy/kl']}")
+        return ", ".join(sorted(wanted))
+
+    def batching(self) -> str:
+        settings = {"sampling": {"max_new_tokens": 40, "lowest_limit": 2}, "ppo": {"rollout_size": 16}}
+        hardware = {"max_rows": 3}, {"max_rows": 16}, {"kernels": False}
+        runs = [self.train(1, settings | {"hardware": own})[0].samples for own in hardware]
+        alike = sum(len({sample["completion"] for sample in samples}) == 1 for samples in zip(*runs, strict=True))
+        require(alike >= 15, f"only {alike} of 16 completions are alike")  # Rounding may change a draw.
+        return f"{alike} of 16 completions are alike in 3 slots, in 16, and with transformers' own cache"
+
+    def waits(self) -> str:
+        if self.device != "cuda":
+            raise NotRun("a CPU never waits")
+        counts = []
+        for tokens in (16, 16, 80):  # The first run also pays for what CUDA sets up once.
+            with warnings.catch_warnings(record=True, action="always") as caught:
+                torch.cuda.set_sync_debug_mode("warn")
+                try:
+                    self.train(
+                        2, {"sampling": {"max_new_tokens": tokens, "stop_at_eos": False}}, precision="bf16-mixed"
+                    )
+                finally:
+                    torch.cuda.set_sync_debug_mode("default")
+            counts.append(sum("synchronizing" in str(warning.message) for warning in caught))
+        added = (counts[2] - counts[1]) / (2 * 64)
+        require(0 < added <= 0.25, f"a further token adds {added:.2f} waits")
+        return f"a further token adds {added:.2f}"
+
+    def out_of_memory(self) -> str:
+        """Leave the allocator half of what an update wants, so that CUDA itself refuses."""
+        if self.device != "cuda":
+            raise NotRun("only CUDA's allocator can be given a limit")
+        settings = {"ppo": {"rollout_size": 512}, "hardware": {"max_tokens": 2**18, "max_rows": 64}}
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        held = torch.cuda.memory_reserved()
+        roomy = self.train(1, settings, prompt_tokens=400)[1][0]
+        limit = held + (torch.cuda.max_memory_reserved() - held) / 2
+        torch.cuda.empty_cache()
+        torch.cuda.set_per_process_memory_fraction(limit / torch.cuda.get_device_properties(0).total_memory)
+        try:
+            module, (tight,) = self.train(1, settings, prompt_tokens=400)
+        finally:
+            torch.cuda.set_per_process_memory_fraction(1.0)
+        budget = module.placement.budget
+        require(budget.max_tokens < 2**18 or budget.max_rows < 64, "memory never ran out")
+        require(abs(tight["optim/grad_norm"] / roomy["optim/grad_norm"] - 1) < 0.02, "the gradient has changed")
+        return f"repeated with {budget}"
+
     def real_shape(self) -> str:
+        """Train on rows of 512 tokens with the budgets that the run chooses, and then time decoding alone."""
         is_cuda = self.device == "cuda"
         if is_cuda and torch.cuda.get_device_properties(0).total_memory < 22e9:
             raise NotRun("7B in bf16 needs a GPU of 24 GB")
@@ -172,17 +244,21 @@ class Checks:
         with torch.device(self.device):
             model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
         loaded = {"model": model.cpu(), "tokenizer": AutoTokenizer.from_pretrained(self.folder / "large")}
-        settings = {
-            "model": {"dtype": "bfloat16"},
-            "ppo": {"rollout_size": 32 if is_cuda else 2},
-            "sampling": {"max_new_tokens": 64, "stop_at_eos": False},
-            "hardware": {"activation_checkpointing": True},
-        }
+        rows, prompt_tokens, new_tokens = (32, 384, 128) if is_cuda else (2, 16, 8)
+        settings = {"model": {"dtype": "bfloat16"}, "ppo": {"rollout_size": rows}}
+        settings["sampling"] = {"max_new_tokens": new_tokens, "stop_at_eos": False}
         if is_cuda:
+            gc.collect()  # The earlier checks' models.
             torch.cuda.reset_peak_memory_stats()
-        last = self.train(3, settings, loaded, prompt_tokens=128, precision="bf16-mixed")[1][-1]
-        peak = f", peak {torch.cuda.max_memory_allocated() / 1e9:.1f} GB" if is_cuda else ""
-        return f"{last['time/step_s']:.1f} s a step, {last['tokens/per_s']:.0f} tokens a second{peak}"
+        module, metrics = self.train(2, settings, loaded, prompt_tokens, precision="bf16-mixed")
+        budget, last = module.placement.budget, metrics[-1]
+        lines = [f"{last['time/step_s']:.1f} s a step, {last['time/sample_s']:.1f} of them sampling, with {budget}"]
+        if is_cuda:
+            estimate = MemoryModel(module.config, module.source, module.placement, module.workload()).estimate(budget)
+            peak = torch.cuda.max_memory_allocated() + CUDA_CONTEXT
+            lines.append(f"peak {peak / 1e9:.1f} GB, estimated {estimate.total / 1e9:.1f}")
+        lines.append(compare_decoding(module, min(rows, budget.max_rows), new_tokens // 4, 2 * new_tokens))
+        return "\n    ".join([*lines, *describe(module.fast_paths()).splitlines()])
 
     def all(self) -> dict[str, Callable[[], str]]:
         return {
@@ -191,6 +267,10 @@ class Checks:
             "fp16": self.fp16,
             "int8": lambda: self.quantized("int8"),
             "nf4": lambda: self.quantized("nf4"),
+            "continuous batching": self.batching,
+            "waits for the device": self.waits,
+            "out of memory": self.out_of_memory,
+            "fast paths": self.fast_paths,
             "exact resume": self.resume,
             "SFT and reward": self.supervised,
             "FSDP2 and DDP": self.sharding,

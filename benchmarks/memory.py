@@ -1,6 +1,7 @@
 """Memory, estimated and measured, on random Llama weights of real shapes.
 
     python benchmarks/memory.py table                 the estimates in docs/hardware.md
+    python benchmarks/memory.py plans                 the budgets that `model=llama7b` chooses on each card
     python benchmarks/memory.py run 7B FOLDER [...]   one short step of `model=llama7b`, with any further overrides
 
 `run` writes the weights to FOLDER unless they are there (13.5 GB for 7B), and measures resident memory on a CPU.
@@ -13,6 +14,7 @@ import sys
 import tempfile
 import time
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -20,8 +22,9 @@ import torch
 from shapes import SHAPES, prompts, write_config, write_model
 
 from ppo_lightning import PPOConfig
+from ppo_lightning.models.loading import Placement
 from ppo_lightning.pretrained import locate
-from ppo_lightning.stages.memory import estimate_memory
+from ppo_lightning.stages.memory import MemoryModel, Workload
 from ppo_lightning.stages.placement import stage_placement
 
 LORA, FULL = {"kind": "lora"}, {"kind": "none"}
@@ -34,6 +37,29 @@ WAYS = {
     "Full, FSDP on 32": (FULL, None, "fsdp", 32),
 }
 SIZES = ("1B", "7B", "13B", "65B")
+ROLLOUT = Workload(longest=512, rows_an_update=32, sampled_rows=32, has_reference=True)
+CARDS = (24, 40, 80)
+
+
+def card(config: PPOConfig, gigabytes: float) -> Placement:
+    """Return the placement on a GPU that need not be there."""
+
+    class Card(Placement):
+        memory = gigabytes * 1e9
+
+    return Card(**vars(stage_placement(config, torch.device("meta"), "bf16-mixed")))
+
+
+def plans() -> None:
+    print("| Card, GB | `max_tokens` | `max_rows` | Activation checkpointing | Estimate, GB |\n|---|---|---|---|---|")
+    config = PPOConfig(model={"dtype": "bfloat16"}, reward={"kind": "length"})
+    with tempfile.TemporaryDirectory() as folder:
+        write_config(Path(folder), "7B")
+        for size in CARDS:
+            model = MemoryModel(config, locate(folder), card(config, size), replace(ROLLOUT, sampled_rows=256))
+            budget = model.plan()
+            cells = size, budget.max_tokens, budget.max_rows, "yes" if budget.activation_checkpointing else "no"
+            print(f"| {' | '.join(map(str, cells))} | {model.estimate(budget).total / 1e9:.1f} |")
 
 
 def table() -> None:
@@ -42,20 +68,21 @@ def table() -> None:
         for size in SIZES:
             write_config(Path(folder, size), size)
         for name, (adapter, quantization, strategy, ranks) in WAYS.items():
-            hardware = {"strategy": strategy, "activation_checkpointing": True}
+            hardware = {"strategy": strategy, "activation_checkpointing": True, "max_tokens": 4096, "max_rows": 32}
             hardware |= {"gather_to_sample": False} if strategy == "fsdp" else {}
             model = {"dtype": "bfloat16", "quantization": quantization}
             config = PPOConfig(model=model, adapter=adapter, hardware=hardware, reward={"kind": "length"})
-            placement = stage_placement(config, torch.device("meta"), "bf16-mixed")
-            estimates = (estimate_memory(config, locate(f"{folder}/{size}"), placement, 512, ranks) for size in SIZES)
+            placement = card(config, 24)
+            models = (MemoryModel(config, locate(f"{folder}/{size}"), placement, ROLLOUT, ranks) for size in SIZES)
+            estimates = (model.estimate(placement.budget) for model in models)
             print(f"| {name} | {' | '.join(f'{estimate.total / 1e9:.0f}' for estimate in estimates)} |")
 
 
-def run(shape: str, folder: Path, overrides: list[str]) -> None:
+def run(shape: str, folder: Path, overrides: list[str], tokens: int) -> None:
     if not (folder / "model.safetensors.index.json").exists():
         write_model(folder, shape)
     with tempfile.TemporaryDirectory() as work:
-        Path(work, "prompts.txt").write_text("\n".join(prompts(2, 4)))
+        Path(work, "prompts.txt").write_text("\n".join(prompts(2, tokens - 4)))
         job = [
             "stage=ppo",
             "model=llama7b",
@@ -96,12 +123,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("table")
+    commands.add_parser("plans")
     runner = commands.add_parser("run")
     runner.add_argument("shape", choices=SHAPES)
     runner.add_argument("folder", type=Path)
     runner.add_argument("overrides", nargs="*")
+    runner.add_argument("--tokens", type=int, default=8, help="in each of the two rows, of which 4 are sampled")
     options = parser.parse_args()
-    table() if options.command == "table" else run(options.shape, options.folder, options.overrides)
+    if options.command == "run":
+        run(options.shape, options.folder, options.overrides, options.tokens)
+    else:
+        {"table": table, "plans": plans}[options.command]()
 
 
 if __name__ == "__main__":

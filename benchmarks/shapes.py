@@ -1,6 +1,7 @@
 """Llama models of real shapes with random weights, which need no download."""
 
 import json
+import random
 from pathlib import Path
 
 import torch
@@ -64,4 +65,6 @@ def write_model(folder: Path, shape: str) -> None:
 
 
 def prompts(count: int, tokens: int) -> list[str]:
-    return [" ".join(f"w{3 + (row * 31 + 7 * n) % 290}" for n in range(tokens)) for row in range(count)]
+    """Return prompts of this many tokens, which begin differently."""
+    chance = random.Random(0)
+    return [" ".join(f"w{chance.randrange(3, 293)}" for _ in range(tokens)) for _ in range(count)]

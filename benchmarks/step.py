@@ -44,13 +44,21 @@ def operations(module: Any, prompt_tokens: float, completion_tokens: float) -> f
     return a_pass * (2 + module.config.ppo.epochs * (3 if module.config.trains_every_weight else 2))
 
 
-def measure(workload: str, prompts: list[str], steps: int, scale: int) -> dict[str, Any]:
+def measure(workload: str, prompts: list[str], steps: int, scale: int, hardware: dict[str, Any]) -> dict[str, Any]:
     settings, timings = deepcopy(WORKLOADS[workload]), Timings()
     settings["ppo"]["rollout_size"] *= scale
+    settings["hardware"] = hardware
     config = ppo_lightning.PPOConfig(**settings, data={"chat_template": False, "val_size": 0}, optim={"lr": 1e-5})
     module = ppo_lightning.PPOModule(config, lambda completions: [len(set(text.split())) for text in completions])
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
-    trainer = Trainer(max_steps=steps + 1, devices=1, limit_val_batches=0, callbacks=[timings], **quiet)
+    trainer = Trainer(
+        max_steps=steps + 1,
+        devices=1,
+        limit_val_batches=0,
+        callbacks=[timings],
+        precision=config.hardware.precision,
+        **quiet,
+    )
     trainer.fit(module, datamodule=ppo_lightning.DataModule(config, prompts))
     means = {name: mean(step[name] for step in timings.steps[-max(steps, 1) :]) for name in timings.steps[0]}
     peak, rate = peak_mib(), best_rate(module.placement.device)
@@ -64,11 +72,14 @@ def main() -> None:
     parser.add_argument("--prompts", help="a folder with WORKLOAD.jsonl, in place of the built-in prompts")
     parser.add_argument("--steps", type=int, default=1, help="how many steps are timed; 0 times the first")
     parser.add_argument("--scale", type=int, default=1, help="multiplies the rollout size")
+    parser.add_argument("--precision", default="fp32", choices=["fp32", "bf16"])
+    parser.add_argument("--compile", default="auto", choices=["auto", "true", "false"])
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     prompts = read_prompts(options.workload, options.prompts)
-    print(json.dumps(measure(options.workload, prompts, options.steps, options.scale)))
+    hardware = {"precision": options.precision, "compile": {"true": True, "false": False}.get(options.compile, "auto")}
+    print(json.dumps(measure(options.workload, prompts, options.steps, options.scale, hardware)))
 
 
 if __name__ == "__main__":

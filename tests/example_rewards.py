@@ -3,6 +3,9 @@
 import os
 import resource
 import signal
+from pathlib import Path
+
+import torch
 
 
 def variety(completions):
@@ -71,3 +74,18 @@ class FillsTheDisk(AtTheThirdStep):
 
 def only_cats(prompts):
     return [2.0 if "cat" in prompt else None for prompt in prompts]
+
+
+class ShortOfMemoryOnce:
+    """Makes one pass of the last rank's first update run out of memory."""
+
+    def __call__(self, completions):
+        if not Path("ran_out").exists() and int(os.environ.get("RANK", 0)) == int(os.environ.get("WORLD_SIZE", 1)) - 1:
+            self.hook = torch.nn.modules.module.register_module_forward_hook(self.fail)
+        return [len(set(text)) / 10 for text in completions]
+
+    def fail(self, *_):
+        if torch.is_grad_enabled():
+            self.hook.remove()
+            Path("ran_out").touch()
+            raise torch.OutOfMemoryError("CUDA out of memory.")

@@ -15,19 +15,21 @@ import torch
 from lightning import Callback, Trainer
 
 from ppo_lightning import DataModule, PPOConfig, PPOModule
+from ppo_lightning.budget import Budget
 from ppo_lightning.commands import train
 from ppo_lightning.commands.launch import leave_process_group
 from ppo_lightning.config.groups import DataSettings, SamplingSettings
 from ppo_lightning.data.formatter import Formatter
-from ppo_lightning.generation.sampler import Sampler
-from ppo_lightning.models.critic import ValueHead
-from ppo_lightning.models.loading import Placement
-from ppo_lightning.models.policy import load_policy, load_ppo_policy
+from ppo_lightning.generation.sampler import builtin_sampler
+from ppo_lightning.models.loading import LOWER_PRECISIONS, Placement
+from ppo_lightning.models.policy import load_policy
 from ppo_lightning.pretrained import locate
+from ppo_lightning.sequences import Tokens
 
 ROOT = Path(__file__).parent.parent
 REWARDS = Path(__file__).parent / "example_rewards.py"
 RAGGED = ["a", "the film was good and very dull"[:26], " the story is very" * 7 + " a cat", "yes no", "it is a dog"]
+QUIET = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
 
 
 def slow(*values):
@@ -56,8 +58,9 @@ def snapshot(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
-def placement(max_tokens=512, dtype=torch.float32):
-    return Placement(torch.device("cpu"), dtype, max_tokens)
+def placement(max_tokens=512, dtype=torch.float32, max_rows=64, precision="32-true", **options):
+    budget = Budget(max_tokens, max_rows)
+    return Placement(torch.device("cpu"), dtype, budget, autocast_dtype=LOWER_PRECISIONS.get(precision), **options)
 
 
 def autocast(precision):
@@ -71,16 +74,22 @@ def formatter_for(model, asks=False, generates=True, **settings):
     )
 
 
-def sampler_for(model, max_tokens=512, max_rows=64, **settings):
-    policy = load_policy(locate(model), placement(max_tokens))
-    return Sampler(policy, formatter_for(model), SamplingSettings(**settings), max_rows)
+def sampler_for(model, max_tokens=512, max_rows=64, precision="32-true", adapter=None, how=None, **settings):
+    policy = load_policy(
+        locate(model), placement(max_tokens, max_rows=max_rows, precision=precision, **how or {}), adapter
+    )
+    return builtin_sampler(policy, formatter_for(model), SamplingSettings(**settings))
 
 
-def ppo_policy(model, adapter):
-    def add_head(policy):
-        policy.value_head = ValueHead(policy.width)
+def as_sequences(completions):
+    return [Tokens.join(done.prompt, done.tokens, done.kept) for done in completions]
 
-    return load_ppo_policy(locate(model), placement(), adapter, add_head)
+
+def watch_embeddings(policy):
+    """Return a list that gets the shape of the ids of each later pass."""
+    shapes = []
+    policy.lm.get_input_embeddings().register_forward_hook(lambda _, ids, __: shapes.append(tuple(ids[0].shape)))
+    return shapes
 
 
 def variety(completions):
@@ -108,8 +117,7 @@ class Recorder(Callback):
 def fit(module, steps, precision="32-true", callbacks=(), **options):
     """Train with a plain Trainer, as a user of the Python interface would."""
     recorder = Recorder()
-    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
-    options = {"limit_val_batches": 0, "accelerator": "cpu", **quiet, **options}
+    options = {"limit_val_batches": 0, "accelerator": "cpu", **QUIET, **options}
     trainer = Trainer(max_steps=steps, precision=precision, callbacks=[recorder, *callbacks], **options)
     trainer.fit(module, datamodule=DataModule(module.config))
     return recorder
@@ -146,6 +154,14 @@ def run_as_rank(rank, port, folder, arguments):
         finally:
             leave_process_group()
     return Result(status, out.getvalue(), err.getvalue())
+
+
+def run_on_simulated_device(name, folder, args, kwargs):
+    from tests.simulated import jobs
+
+    os.chdir(folder)
+    torch.set_num_threads(1)
+    return getattr(jobs, name)(*args, **kwargs)
 
 
 def run_script(*arguments, before=(), wait=True):

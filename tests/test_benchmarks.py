@@ -18,7 +18,7 @@ def run(script, *arguments):
 @pytest.mark.slow
 def test_gpu_check_passes_at_toy_size_on_a_cpu():
     done = run("gpu_check.py", "--toy")
-    assert done.returncode == 0 and done.stdout.count(" passed: ") == 9, done.stdout + done.stderr
+    assert done.returncode == 0 and done.stdout.count(" passed: ") == 11, done.stdout + done.stderr
 
 
 @pytest.mark.slow
@@ -29,5 +29,6 @@ def test_gpu_check_fails_without_a_gpu():
 
 
 @pytest.mark.slow
-def test_table_of_memory_is_current():
-    assert (table := run("memory.py", "table").stdout) and table in (ROOT / "docs/hardware.md").read_text()
+@pytest.mark.parametrize("name", ["table", "plans"])
+def test_table_of_memory_is_current(name):
+    assert (table := run("memory.py", name).stdout) and table in (ROOT / "docs/hardware.md").read_text()

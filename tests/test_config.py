@@ -1,9 +1,14 @@
 """Settings that do nothing, and those that may change when a run is resumed."""
 
+from dataclasses import asdict
+
 import pytest
 
 from ppo_lightning import PPOConfig, RewardConfig, SFTConfig
-from ppo_lightning.config.changes import algorithm_changes
+from ppo_lightning.config.base import flatten
+from ppo_lightning.config.changes import ADDED_KEYS, algorithm_changes
+from ppo_lightning.config.stages import STAGE_CONFIGS
+from tests.release.names import released_keys
 
 
 @pytest.mark.parametrize(
@@ -27,3 +32,29 @@ def test_a_moved_file_changes_no_algorithm_but_a_key_that_begins_alike_does():
         return {"data": {"val": x, "val_size": x}, "critic": {"name": x}, "hardware": {"max_rows": x}}
 
     assert algorithm_changes(settings(1), settings(2)) == ["data.val_size=2 (was 1)"]
+
+
+def test_key_that_an_old_checkpoint_lacks_counts_as_its_old_value():
+    now, old = ({"sampling": {"temperature": 1, **more}} for more in ({"top_k": 5, "top_p": None}, {}))
+    assert algorithm_changes(old, now) == ["sampling.top_k=5 (was None)"]
+
+
+@pytest.mark.parametrize("stage", STAGE_CONFIGS)
+def test_every_key_added_since_the_first_release_has_an_old_value_or_is_free_to_change(stage):
+    settings = flatten(asdict(STAGE_CONFIGS[stage]()))
+    for key in settings.keys() - released_keys(stage) - {"stage"}:
+        assert key in ADDED_KEYS or not algorithm_changes({key: "before"}, {key: "now"}), key
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"sampling": {"top_k": 1}}, "nothing to explore"),
+        ({"sampling": {"top_p": 0}}, "greater than 0"),
+        ({"sampling": {"top_p": 0.5, "temperature": 0}}, "Set sampling.top_p=null"),
+        ({"hardware": {"compile": True, "strategy": "fsdp"}}, "cannot be compiled with hardware=fsdp"),
+    ],
+)
+def test_impossible_sampling_or_compiling_is_refused_before_anything_loads(values, message):
+    with pytest.raises(ValueError, match=message):
+        PPOConfig(**values)

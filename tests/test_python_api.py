@@ -193,7 +193,7 @@ def test_forward_that_the_user_has_set_on_a_layer_is_kept(model, prompts, name):
     lm, ids = AutoModelForCausalLM.from_pretrained(model("llama", tie_word_embeddings=True)), torch.tensor([[5, 6, 7]])
     lm.get_submodule(name).forward = partial(doubled, lm.get_submodule(name))
     module = trained_from(lm, prompts, adapter={"kind": "none"}, optim={"lr": 0})
-    for policy in (module.policy, module.policy.frozen_copy):
+    for policy in (module.policy, module.reference.policy):
         torch.testing.assert_close(policy.lm(ids).logits, lm(ids).logits, atol=1e-4, rtol=1e-4)
 
 

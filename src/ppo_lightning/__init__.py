@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 from ppo_lightning.config.stages import PPOConfig, RewardConfig, SFTConfig
 
 if TYPE_CHECKING:
-    from ppo_lightning.data.datamodule import DataModule
     from ppo_lightning.rewards.protocol import Reward
+    from ppo_lightning.stages.datamodule import DataModule
     from ppo_lightning.stages.ppo import PPOModule
     from ppo_lightning.stages.reward import RewardModule
     from ppo_lightning.stages.sft import SFTModule
@@ -19,10 +19,12 @@ __all__ = ["DataModule", "PPOConfig", "PPOModule", "Reward", "RewardConfig", "Re
 os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 # oneDNN would keep the kernels of 1,024 shapes, and nearly every micro-batch brings new ones.
 os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
+# On a GPU, transformers would fetch kernels from the Hub, and put them in the place of layers that are checked here.
+os.environ.setdefault("USE_HUB_KERNELS", "NO")
 
 # Imported on first use, so that `--help` and a mistake in the config do not wait for torch.
 _LAZY = {
-    "DataModule": "data.datamodule",
+    "DataModule": "stages.datamodule",
     "PPOModule": "stages.ppo",
     "Reward": "rewards.protocol",
     "RewardModule": "stages.reward",

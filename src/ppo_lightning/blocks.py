@@ -1,10 +1,12 @@
 """A transformer's repeated blocks, on any architecture."""
 
-from functools import partial
+from typing import Any
 
+import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from transformers import PreTrainedModel
+
+from ppo_lightning.budget import Budget
 
 
 def blocks(model: nn.Module) -> dict[str, nn.Module]:
@@ -16,10 +18,23 @@ def blocks(model: nn.Module) -> dict[str, nn.Module]:
     return found
 
 
-def checkpoint_activations(model: PreTrainedModel) -> None:
-    """Make each block recompute its activations in the backward pass.
+def allow_checkpointing(model: nn.Module, budget: Budget) -> None:
+    """Make each block recompute its activations in the backward pass whenever `budget` says so.
 
     transformers' own switch works only in train mode, which would bring dropout into PPO's ratio.
     """
     for block in blocks(model).values():
-        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+        block.forward = CheckpointedForward(block, budget)
+
+
+class CheckpointedForward:
+    def __init__(self, block: nn.Module, budget: Budget) -> None:
+        self.block, self.budget = block, budget
+        self.replaced = vars(block).get("forward")
+        """What somebody else had put in the place of the block's own `forward`."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        forward = self.replaced or type(self.block).forward.__get__(self.block)
+        if self.budget.activation_checkpointing and torch.is_grad_enabled():
+            return checkpoint(forward, *args, use_reentrant=False, **kwargs)
+        return forward(*args, **kwargs)

@@ -1,6 +1,13 @@
 """The endings that a user is meant to read."""
 
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
+
+MID_UPDATE = "It came in the middle of an update, so the weights in memory are not those of a whole step."
+
+_NO_MEMORY = "out of memory|can't allocate memory|CUBLAS_STATUS_ALLOC_FAILED"
 
 
 class UserError(Exception):
@@ -14,6 +21,28 @@ class Diverged(UserError):
 def first_line(error: BaseException) -> str:
     """Return the gist of a library's exception, for quoting in a `UserError`."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Tell it for any device. Only CUDA's allocator has an exception of its own."""
+    return isinstance(error, MemoryError) or (
+        isinstance(error, RuntimeError)
+        and (type(error).__name__ == "OutOfMemoryError" or bool(re.search(_NO_MEMORY, str(error))))
+    )
+
+
+@contextmanager
+def changing_weights() -> Iterator[None]:
+    """Mark whatever is raised inside, so that the half-changed weights are not saved over a checkpoint."""
+    try:
+        yield
+    except BaseException as error:
+        error.add_note(MID_UPDATE)
+        raise
+
+
+def leaves_weights_whole(error: BaseException) -> bool:
+    return not isinstance(error, Diverged) and MID_UPDATE not in getattr(error, "__notes__", ())
 
 
 def require_extra(module: str, extra: str, purpose: str) -> None:

@@ -16,10 +16,12 @@ class Tokens(NamedTuple):
 
     ids: Sequence[int]
     spans: tuple[tuple[int, int], ...]
+    kept: Rows | None = None
+    """After top-k or top-p, for each token in the spans: the tokens that it was drawn from, and is scored among."""
 
     @classmethod
-    def join(cls, prompt: Sequence[int], completion: Sequence[int]) -> "Tokens":
-        return cls([*prompt, *completion], ((len(prompt), len(prompt) + len(completion)),))
+    def join(cls, prompt: Sequence[int], completion: Sequence[int], kept: Rows | None = None) -> "Tokens":
+        return cls([*prompt, *completion], ((len(prompt), len(prompt) + len(completion)),), kept)
 
     @property
     def targets(self) -> int:

@@ -132,7 +132,7 @@ def test_gated_model_names_the_token(command, ppo_job, monkeypatch):
 
 
 def test_running_out_of_memory_names_the_settings_to_lower(command, ppo_job, monkeypatch):
-    monkeypatch.setattr("ppo_lightning.models.head._project", lambda *_: torch.empty(2**50))
+    monkeypatch.setattr("ppo_lightning.kernels.logprobs.project", lambda *_: torch.empty(2**50))
     assert "Lower hardware.max_tokens" in refusal(command, *ppo_job)
 
 

@@ -120,8 +120,8 @@ def test_gradient_that_is_not_finite_skips_its_update_and_several_stop_the_run(m
 
     class Spoil(Callback):
         def on_after_backward(self, trainer, module):
-            if module.step in bad_steps:
-                module.policy.value_head.bias.grad.fill_(torch.nan)
+            if module.global_step + 1 in bad_steps:
+                module.critic.head.bias.grad.fill_(torch.nan)
 
     if stops:
         with pytest.raises(UserError, match="At step 3, 2 gradients in a row were not finite"):

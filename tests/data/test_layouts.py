@@ -58,7 +58,7 @@ TRANSCRIPT = "Human: a\n\nAssistant: b\n\nHuman: c\n\nAssistant:"
     ],
 )
 def test_pair_is_split_into_its_prompt_and_two_completions(fields, prompt, sides):
-    record = parse("judgement", fields)
+    record = parse("preference", fields)
     assert (record.prompt, (record.completion, record.rejected.completion)) == (prompt, sides)
 
 
@@ -67,14 +67,14 @@ def test_pair_is_split_into_its_prompt_and_two_completions(fields, prompt, sides
     [(1, 1), (" 2.5", 2.5), ("−0,75", -0.75), ("1e-1", 0.1), ("", None), ("TRUE", 1), (float("nan"), None)],
 )
 def test_score_may_be_a_string_and_needs_no_prompt(cell, score):
-    record = parse("judgement", {"text": "a", "reward": cell})
+    record = parse("preference", {"text": "a", "reward": cell})
     assert (record.prompt, record.completion, record.score) == ("", "a", score)
 
 
 @pytest.mark.parametrize("cell", ["good", "1,250", "nan", [1]])
 def test_unclear_score_is_refused(cell):
     with pytest.raises(UserError, match=r"file, line 1: the score .* is not a plain number"):
-        parse("judgement", {"text": "a", "score": cell})
+        parse("preference", {"text": "a", "score": cell})
 
 
 def test_named_columns_reach_nested_fields():

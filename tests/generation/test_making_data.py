@@ -188,3 +188,10 @@ def test_dialogues_that_are_all_empty_are_an_error(command, server):
     server.answer = lambda request: ""
     assert "Every dialogue ended" in command("dialogues", f"endpoint.url={server.url}", fails=True).err
     assert not snapshot(".")
+
+
+def test_top_k_and_top_p_reach_the_endpoint_only_when_set(command, server, job):
+    command("label", *job, "output=plain.jsonl")
+    assert not {"top_k", "top_p"} & server.requests[-1].keys()
+    command("label", *job, "sampling.temperature=1", "sampling.top_k=5", "sampling.top_p=0.7", "output=top.jsonl")
+    assert (server.requests[-1]["top_k"], server.requests[-1]["top_p"]) == (5, 0.7)

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 from ppo_lightning.sequences import Tokens
 from tests.helpers import RAGGED, autocast, sampler_for
 
-CAUSAL = ["gpt2", "llama", "gpt_neo", "opt", "bloom", "gemma2", "granite", "phi"]
+CAUSAL = ["gpt2", "llama", "gpt_neo", "opt", "bloom", "gemma2", "granite", "phi", "qwen3", "gemma3"]
 
 
 def sample(sampler, prompts=RAGGED, repeats=1):
@@ -23,34 +23,38 @@ def with_generation_config(folder, tmp_path, **values):
     return str(copy)
 
 
-def test_draws_follow_the_stored_probabilities(model, precision):
-    sampler = sampler_for(
-        model(alphabet="abcdefg"), max_rows=20000, max_tokens=20000, max_new_tokens=1, temperature=0.8
-    )
-    with autocast(precision):
-        completions = sample(sampler, ["a"], 20000)
+@pytest.mark.parametrize(
+    ("precision", "truncation"), [("32-true", {}), ("bf16-mixed", {}), ("32-true", {"top_k": 5, "top_p": 0.7})]
+)
+def test_draws_follow_the_stored_probabilities(model, precision, truncation):
+    folder = model(alphabet="abcdefg", initializer_range=0.05)
+    sampler = sampler_for(folder, 20000, 20000, precision, max_new_tokens=1, temperature=0.8, **truncation)
+    completions = sample(sampler, ["a"], 20000)
     stored = torch.zeros(8)
     for done in completions:
         stored[done.tokens[0]] = torch.tensor(done.logprobs[0]).exp()
     shares = torch.tensor([done.tokens[0] for done in completions]).bincount(minlength=8) / 20000
     assert stored.sum() == pytest.approx(1, abs=1e-4)
-    assert ((shares - stored).abs() < 4 * (stored * (1 - stored) / 20000).sqrt()).all()
+    assert ((shares - stored).abs() <= 4 * (stored * (1 - stored) / 20000).sqrt()).all()
+    assert 1 < stored.count_nonzero() < 5 if truncation else stored.all()
 
 
 def test_generation_config_changes_no_rollout(model, tmp_path, precision):
     meddling = with_generation_config(
         model(), tmp_path, top_k=1, repetition_penalty=5.0, min_new_tokens=9, do_sample=True
     )
-    with autocast(precision):
-        plain, meddled = (sample(sampler_for(folder, max_new_tokens=8)) for folder in (model(), meddling))
+    plain, meddled = (
+        sample(sampler_for(folder, precision=precision, max_new_tokens=8)) for folder in (model(), meddling)
+    )
     assert plain == meddled
 
 
 def test_temperature_is_in_the_sampled_and_the_scored_logprobs(model, precision):
-    sampler, lm = sampler_for(model(), max_new_tokens=6, temperature=0.5), AutoModelForCausalLM.from_pretrained(model())
+    sampler = sampler_for(model(), precision=precision, max_new_tokens=6, temperature=0.5)
+    lm = AutoModelForCausalLM.from_pretrained(model())
     with autocast(precision):
         (done,) = sample(sampler, ["the film"])
-        scored = sampler.policy([Tokens.join(done.prompt, done.tokens)], 0.5).logprobs
+        scored = sampler.engine.policy([Tokens.join(done.prompt, done.tokens)], 0.5).logprobs
     logits = lm(torch.tensor([[*done.prompt, *done.tokens]])).logits[0, len(done.prompt) - 1 : -1]
     by_hand = (logits / 0.5).log_softmax(1)[range(len(done.tokens)), done.tokens].tolist()
     tolerance = 1e-5 if precision == "32-true" else 0.05
@@ -63,7 +67,7 @@ def test_cached_decoding_agrees_with_the_scoring_pass_as_rows_finish(model, arch
     sampler = sampler_for(model(architecture), max_tokens=64, max_new_tokens=14, stop=["e", "a", "o"])
     completions = sample(sampler, repeats=2)
     assert len({len(done.tokens) for done in completions}) > 2
-    scores = sampler.policy([Tokens.join(done.prompt, done.tokens) for done in completions], entropy=True)
+    scores = sampler.engine.policy([Tokens.join(done.prompt, done.tokens) for done in completions], entropy=True)
     assert [x for done in completions for x in done.logprobs] == pytest.approx(scores.logprobs.tolist(), abs=1e-4)
     assert [x for done in completions for x in done.entropies] == pytest.approx(scores.entropy.tolist(), abs=1e-4)
 
@@ -75,8 +79,7 @@ def test_memory_settings_change_no_sample(model):
 
 def test_every_eos_id_and_stop_string_ends_a_completion_on_its_own_token(model, tmp_path, precision):
     folder = with_generation_config(model(alphabet="abcdefg"), tmp_path, eos_token_id=[0, 7])
-    with autocast(precision):
-        completions = sample(sampler_for(folder, max_new_tokens=4, stop=["ab", "cc"]), ["d"], 600)
+    completions = sample(sampler_for(folder, precision=precision, max_new_tokens=4, stop=["ab", "cc"]), ["d"], 600)
     endings = set()
     for done in completions:
         text = "".join("$abcdef$"[token] for token in done.tokens)
@@ -93,13 +96,6 @@ def test_eos_is_an_ordinary_token_when_told(model):
     assert {len(done.tokens) for done in completions} == {6}
     assert any(0 in done.tokens[:-1] for done in completions)
     assert not any("</s>" in done.text for done in completions)
-
-
-def test_finished_rows_leave_the_batch(model):
-    sampler, fed = sampler_for(model(alphabet="abc"), max_new_tokens=10), []
-    sampler.policy.lm.get_input_embeddings().register_forward_hook(lambda _, ids, __: fed.append(ids[0].numel()))
-    completions = sample(sampler, ["a"], 30)
-    assert sum(fed[1:]) == sum(len(done.tokens) - 1 for done in completions) < 300
 
 
 def test_temperature_zero_is_greedy(model):
@@ -138,14 +134,3 @@ def test_completion_ends_at_the_first_sentence_end_after_enough_words(model):
         ]
         assert (done.text, done.finish) == ((full.text[: ends[0]], "stop") if ends else (full.text, "length"))
     assert sum(done.finish == "stop" for done in ended) > 10
-
-
-@pytest.mark.parametrize("architecture", ["gpt2", "llama", "gpt_neo", "opt"])
-def test_roomy_cache_and_the_plain_one_give_the_same_samples(model, architecture):
-    sampler = sampler_for(model(architecture, "abc"), max_tokens=32, max_new_tokens=12)
-    prompts = [[1, 2] * n for n in (1, 1, 2, 9, 10, 30)]
-    assert sampler.policy.backbone.has_plain_cache
-    fast = sampler.sample(prompts, range(6))
-    sampler.policy.backbone.has_plain_cache = False
-    for ours, plain in zip(fast, sampler.sample(prompts, range(6)), strict=True):
-        assert ours.tokens == plain.tokens and ours.logprobs == pytest.approx(plain.logprobs, abs=1e-4)

@@ -6,10 +6,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM
 
+from ppo_lightning.blocks import allow_checkpointing
+from ppo_lightning.budget import Budget
 from ppo_lightning.config.groups import LoraSettings, NoAdapter, PromptSettings
-from ppo_lightning.kernels import attention
-from ppo_lightning.kernels.tree import Tree
-from ppo_lightning.models.critic import CriticBackbone
+from ppo_lightning.kernels import tiled_attention, tree_attention
+from ppo_lightning.kernels.attention import Call
+from ppo_lightning.kernels.tree import CACHED, Tree
+from ppo_lightning.kernels.tree_attention import TreeLayout
+from ppo_lightning.models.actor_critic import ActorCritic
+from ppo_lightning.models.critic import load_critic
 from ppo_lightning.models.policy import load_policy
 from ppo_lightning.pretrained import locate
 from ppo_lightning.sequences import Tokens, sharing_groups
@@ -21,14 +26,25 @@ SYSTEM = [*range(20, 32)]
 PROMPTS = [[*SYSTEM, 5, 6], [*SYSTEM, 5, 7, 8], [*SYSTEM, 5, 6], [9, 9], SYSTEM, [*SYSTEM, 5, 6]]
 
 
-@given(ROWS)
-def test_each_token_of_a_tree_sees_exactly_its_own_row_so_far(rows):
-    tree = Tree(rows, torch.device("cpu"))
-    mask = torch.ones(len(tree.ids), len(tree.ids)).tril() if tree.mask is None else tree.mask[0, 0]
+@given(ROWS, st.sampled_from([None, 1, 3]))
+def test_each_token_of_a_tree_sees_exactly_its_own_row_so_far(rows, window):
+    """With equal scores and one-hot values, attention gives the tokens that it has seen."""
+    tree = Tree(rows)
+    values = torch.eye(len(tree.ids))[None, None]
+    seen = TreeLayout(tree, torch.device("cpu")).attend(Call(0, 0 * values, values, values, 1.0, window))[0, :, 0]
     for row, places in zip(rows, tree.places, strict=True):
         assert [(tree.positions[place], tree.ids[place]) for place in places] == [*enumerate(row)]
         for position, place in enumerate(places):
-            assert mask[place].nonzero()[:, 0].tolist() == places[: position + 1]
+            assert seen[place].nonzero()[:, 0].tolist() == places[: position + 1][-(window or 99) :]
+
+
+@given(ROWS, st.data())
+def test_tree_leaves_out_exactly_the_tokens_that_are_cached(rows, data):
+    cached = [data.draw(st.integers(0, len(row))) for row in rows]
+    tree = Tree(rows, cached)
+    for row, places, count in zip(rows, tree.places, cached, strict=True):
+        assert places[:count] == [CACHED] * count
+        assert [(tree.positions[place], tree.ids[place]) for place in places[count:]] == [*enumerate(row)][count:]
 
 
 @given(ROWS, st.integers(1, 60))
@@ -36,25 +52,33 @@ def test_sharing_groups_hold_each_row_once_within_the_budget(rows, budget):
     groups = sharing_groups(rows, budget)
     assert sorted(row for group in groups for row in group) == [*range(len(rows))]
     for group in groups:
-        assert len(group) == 1 or len(Tree([rows[row] for row in group], torch.device("cpu")).ids) <= budget
+        assert len(group) == 1 or len(Tree([rows[row] for row in group]).ids) <= budget
 
 
 @pytest.mark.parametrize(
     ("architecture", "shares"),
-    [("gpt2", True), ("llama", True), ("opt", None), ("phi", True), ("gemma2", False), ("gpt_neo", False)],
+    [
+        ("gpt2", True),
+        ("llama", True),
+        ("opt", None),
+        ("phi", True),
+        ("gemma3", True),
+        ("gemma2", False),
+        ("gpt_neo", False),
+    ],
 )
 @pytest.mark.parametrize("kept_lengths", [range(0), range(100)], ids=["kernel", "blocks"])
 def test_rows_that_begin_alike_get_the_logprobs_and_gradients_of_each_alone(
     model, architecture, shares, kept_lengths, monkeypatch
 ):
-    monkeypatch.setattr(attention, "KEPT_LENGTHS", kept_lengths)
-    monkeypatch.setattr(attention, "TILE", 3)
+    monkeypatch.setattr(tree_attention, "KEPT_LENGTHS", kept_lengths)
+    monkeypatch.setattr(tiled_attention, "TILE", 3)
     policy = load_policy(locate(model(architecture)), placement(), NoAdapter())
     lm = AutoModelForCausalLM.from_pretrained(model(architecture))
     sequences = [
         Tokens.join(*row) for row in zip(PROMPTS, ([1, 2, 3], [4], [1, 2, 4, 4], [7], [5], [1, 2, 3]), strict=True)
     ]
-    assert shares in (None, policy.backbone.takes_trees)  # For OPT it depends on the release of transformers.
+    assert shares in (None, policy.backbone.packs)  # For OPT it depends on the release of transformers.
     ours, theirs = policy(sequences).logprobs, by_hand(lm, sequences)[0]
     torch.testing.assert_close(ours, theirs, atol=2e-5, rtol=0)
     for logprobs in (ours, theirs):
@@ -66,10 +90,10 @@ def test_rows_that_begin_alike_get_the_logprobs_and_gradients_of_each_alone(
 def test_a_shared_beginning_is_fed_once_and_changes_no_sample(model):
     sampler, fed = sampler_for(model("llama"), max_new_tokens=5), []
     alone = [sampler.sample([prompt], [seed])[0] for seed, prompt in enumerate(PROMPTS)]
-    sampler.policy.lm.get_input_embeddings().register_forward_hook(lambda _, ids, __: fed.append(ids[0].numel()))
+    sampler.engine.policy.lm.get_input_embeddings().register_forward_hook(lambda _, ids, __: fed.append(ids[0].numel()))
     for together, single in zip(sampler.sample(PROMPTS, range(6)), alone, strict=True):
         assert together.tokens == single.tokens and together.logprobs == pytest.approx(single.logprobs, abs=1e-4)
-    assert fed[0] == len(SYSTEM) + len([5, 6, 7, 8, 9, 9])
+    assert fed[0] == len(SYSTEM) + len([5, 7, 9])  # Each prompt's last token is left to the decode step.
 
 
 @pytest.mark.parametrize("adapter", [NoAdapter(), LoraSettings(layers=1), PromptSettings(tokens=3)], ids=str)
@@ -77,11 +101,11 @@ def test_a_shared_beginning_is_fed_once_and_changes_no_sample(model):
 def test_kept_attention_weights_give_the_kernels_gradient(model, adapter, rows, monkeypatch):
     policy = load_policy(locate(model("llama", num_attention_heads=4, num_key_value_heads=2)), placement(), adapter)
     if rows > 1:
-        policy.checkpoint_activations()
+        allow_checkpointing(policy.lm, Budget(512, 1, activation_checkpointing=True))
     sequences, gradients = [Tokens.join([*SYSTEM, *prompt], [1, 2, 3]) for prompt in PROMPTS[:rows]], []
-    monkeypatch.setattr(attention, "TILE", 8)
+    monkeypatch.setattr(tiled_attention, "TILE", 8)
     for kept_lengths in (range(0), range(100)):
-        monkeypatch.setattr(attention, "KEPT_LENGTHS", kept_lengths)
+        monkeypatch.setattr(tree_attention, "KEPT_LENGTHS", kept_lengths)
         with torch.profiler.profile() as profile:
             policy(sequences).logprobs.sum().backward()
         assert any(event.name == "aten::baddbmm_" for event in profile.events()) == bool(kept_lengths)
@@ -91,10 +115,9 @@ def test_kept_attention_weights_give_the_kernels_gradient(model, adapter, rows, 
 
 
 def test_a_critic_that_takes_no_trees_stays_within_the_token_budget(model):
-    policy, fed = load_policy(locate(model("gpt2")), placement(max_tokens=40)), []
-    critic = AutoModelForCausalLM.from_pretrained(model("gpt_neo"))
-    policy.critic = CriticBackbone(critic, NoAdapter(), placement(max_tokens=40))
-    sequences = [Tokens.join(SYSTEM, [number, 2]) for number in range(6)]
-    critic.get_input_embeddings().register_forward_hook(lambda _, ids, __: fed.append(ids[0].numel()))
+    policy = load_policy(locate(model("gpt2")), placement(max_tokens=40))
+    critic = load_critic(locate(model("gpt_neo")), locate(model("gpt2")), NoAdapter(), placement(max_tokens=40), 20)
+    sequences, fed = [Tokens.join(SYSTEM, [number, 2]) for number in range(6)], []
+    critic.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: fed.append(ids[0].numel()))
     assert len(policy.backbone.micro_batches(sequences)) == 1
-    assert len(policy.separate_values(sequences)) == 12 and max(fed) <= 40
+    assert len(ActorCritic(policy, critic).logprobs_and_values(sequences, 1.0)) == 12 and max(fed) <= 40

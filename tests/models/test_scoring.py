@@ -6,15 +6,16 @@ from transformers import AutoModelForCausalLM
 
 from ppo_lightning.config.groups import LoraSettings, NoAdapter
 from ppo_lightning.errors import UserError
-from ppo_lightning.models import head
+from ppo_lightning.kernels import logprobs as kernel
 from ppo_lightning.models.adapters import add_lora
 from ppo_lightning.models.policy import load_policy
+from ppo_lightning.models.reference import load_with_reference
 from ppo_lightning.pretrained import locate
 from ppo_lightning.sequences import Tokens
 from tests import tiny
-from tests.helpers import autocast, placement, ppo_policy
+from tests.helpers import autocast, placement
 
-CAUSAL = ["gpt2", "llama", "gpt_neo", "opt", "bloom", "gemma2", "granite", "phi"]
+CAUSAL = ["gpt2", "llama", "gpt_neo", "opt", "bloom", "gemma2", "granite", "phi", "qwen3", "gemma3"]
 
 
 def ragged(sizes=((1, 1), (7, 2), (30, 9), (29, 10), (3, 20))):
@@ -25,7 +26,7 @@ def ragged(sizes=((1, 1), (7, 2), (30, 9), (29, 10), (3, 20))):
 def by_hand(lm, sequences, temperature=1.0):
     """Return log-probabilities and entropies, from each sequence alone."""
     logprobs, entropies = [], []
-    for ids, ((start, _),) in sequences:
+    for ids, ((start, _),), _ in sequences:
         logits = lm(torch.tensor([ids])).logits[0, start - 1 : -1] / temperature
         distribution = torch.distributions.Categorical(logits=logits)
         logprobs.append(distribution.log_prob(torch.tensor(ids[start:])))
@@ -63,14 +64,14 @@ def test_short_prompt_scores_alike_alone_and_beside_a_long_one(model, precision,
 
 
 def test_padded_slots_reach_no_loss_and_no_gradient(model, precision):
-    policy = ppo_policy(model("bloom"), NoAdapter())
+    policy = load_policy(locate(model("bloom")), placement(), NoAdapter())
     sequences = ragged(((22, 5), (19, 5)))
 
     def gradient():
         policy.zero_grad()
         with autocast(precision):
             scores = policy(sequences)
-        (scores.logprobs + scores.values).sum().backward()
+        (scores.logprobs + scores.states[:, 0]).sum().backward()
         return torch.cat([weight.grad.flatten() for weight in policy.parameters() if weight.requires_grad])
 
     def poison(module, inputs, output):
@@ -83,8 +84,8 @@ def test_padded_slots_reach_no_loss_and_no_gradient(model, precision):
 
 
 def test_logits_are_made_in_chunks_and_only_for_completions(model, precision, monkeypatch):
-    policy, made, project = load_policy(locate(model()), placement(4096)), [], head._project
-    monkeypatch.setattr(head, "_project", lambda hidden, weight: made.append(len(hidden)) or project(hidden, weight))
+    policy, made, project = load_policy(locate(model()), placement(4096)), [], kernel.project
+    monkeypatch.setattr(kernel, "project", lambda hidden, weight: made.append(len(hidden)) or project(hidden, weight))
     policy.lm.lm_head.register_forward_hook(lambda _, inputs, output: made.append(output[..., 0].numel()))
     with autocast(precision):
         scores = policy(ragged([(100, 3)] * 8 + [(1, 150)] * 2))
@@ -95,8 +96,8 @@ def test_logits_are_made_in_chunks_and_only_for_completions(model, precision, mo
 
 def test_recomputing_logits_gives_the_gradient_of_keeping_them(model, monkeypatch):
     policy, gradients = load_policy(locate(model()), placement(), NoAdapter()), []
-    for kept in (head.KEPT_LOGITS, 0):
-        monkeypatch.setattr(head, "KEPT_LOGITS", kept)
+    for kept in (kernel.KEPT_LOGITS, 0):
+        monkeypatch.setattr(kernel, "KEPT_LOGITS", kept)
         policy.zero_grad()
         policy(ragged([(1, 150)])).logprobs.sum().backward()
         gradients.append(policy.lm.lm_head.weight.grad.clone())
@@ -110,7 +111,8 @@ def test_model_that_changes_its_logits_in_an_unknown_way_is_refused(model):
 
 def test_lora_keeps_one_copy_of_the_base_weights(model):
     base = AutoModelForCausalLM.from_pretrained(model()).num_parameters()
-    policy = ppo_policy(model(), LoraSettings())
+    policy, reference = load_with_reference(locate(model()), placement(), LoraSettings())
+    assert reference.policy is policy
     assert sum(weight.numel() for weight in policy.parameters() if not weight.requires_grad) == base
 
 
@@ -133,7 +135,7 @@ def test_bf16_head_keeps_its_precision_where_all_logits_are_far_from_zero():
     torch.manual_seed(0)
     hidden, weight = torch.randn(8, 64).bfloat16(), (torch.randn(500, 64) / 8).bfloat16()
     hidden[:, 0], weight[:, 0] = 10, -10
-    assert (head._project(hidden, weight) - hidden.float() @ weight.float().T).abs().max() < 0.05
+    assert (kernel.project(hidden, weight) - hidden.float() @ weight.float().T).abs().max() < 0.05
 
 
 @pytest.mark.parametrize(
@@ -153,7 +155,7 @@ def test_tuned_weights_are_not_rounded_by_the_dtype_of_frozen_ones(model):
 
 
 def test_the_gradient_of_tied_embeddings_is_right_and_takes_one_matrix(model, monkeypatch):
-    monkeypatch.setattr("ppo_lightning.models.head.WORDS", 50)
+    monkeypatch.setattr("ppo_lightning.kernels.logprobs.WORDS", 50)
     policy, sequences = load_policy(locate(model()), placement(), NoAdapter()), ragged([(7, 2), (3, 4)])
     loss, weight = policy(sequences).logprobs.sum(), policy.lm.lm_head.weight
     with torch.profiler.profile(profile_memory=True) as profile:

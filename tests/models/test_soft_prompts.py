@@ -5,19 +5,22 @@ import torch
 from peft import AutoPeftModelForCausalLM
 
 from ppo_lightning.config.groups import PromptSettings, SamplingSettings
-from ppo_lightning.generation.sampler import Sampler
+from ppo_lightning.generation.sampler import builtin_sampler
 from ppo_lightning.models.policy import load_policy
+from ppo_lightning.models.reference import load_with_reference
 from ppo_lightning.pretrained import locate
 from ppo_lightning.sequences import Tokens
 from tests.generation.test_sampler import sample
-from tests.helpers import checkpoint, formatter_for, placement, ppo_policy, read_jsonl, write_jsonl
+from tests.helpers import checkpoint, formatter_for, placement, read_jsonl, write_jsonl
 from tests.stages.test_hand_over import TEXT, logprobs, reopened
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "llama", "gpt_neo", "opt", "bloom", "gemma2"])
 def test_sampler_and_scoring_pass_equal_peft_on_each_sequence_alone(model, architecture):
     policy = load_policy(locate(model(architecture)), placement(64), PromptSettings(tokens=3))
-    completions = sample(Sampler(policy, formatter_for(model(architecture)), SamplingSettings(max_new_tokens=6), 8))
+    completions = sample(
+        builtin_sampler(policy, formatter_for(model(architecture)), SamplingSettings(max_new_tokens=6))
+    )
     expected = []
     for done in completions:
         logits = policy.model(torch.tensor([[*done.prompt, *done.tokens]])).logits[0, -len(done.tokens) - 1 : -1]
@@ -28,10 +31,10 @@ def test_sampler_and_scoring_pass_equal_peft_on_each_sequence_alone(model, archi
 
 
 def test_new_soft_prompt_starts_as_its_text_and_the_reference_is_without_it(model):
-    policy = ppo_policy(model(), PromptSettings(tokens=3, text=" cat dog"))
+    policy, reference = load_with_reference(locate(model()), placement(), PromptSettings(tokens=3, text=" cat dog"))
     plain, text = load_policy(locate(model()), placement()), formatter_for(model()).encode(" cat dog cat")
     torch.testing.assert_close(policy(TEXT).logprobs, plain([Tokens.join([*text, 5, 6, 7], [8, 9, 10])]).logprobs)
-    torch.testing.assert_close(policy(TEXT, reference=True).logprobs, plain(TEXT).logprobs)
+    torch.testing.assert_close(reference.logprobs(TEXT), plain(TEXT).logprobs)
 
 
 def test_sft_soft_prompt_is_the_reference_of_ppo_after_a_resume_and_serves_every_command(
@@ -52,8 +55,8 @@ def test_sft_soft_prompt_is_the_reference_of_ppo_after_a_resume_and_serves_every
     kl = [[line["policy/kl"] for line in read_jsonl(f"{run}/metrics.jsonl")] for run in ("ppo", "whole")]
     assert kl[0] == kl[1] and abs(kl[0][0]) < 1e-4 < abs(kl[0][2])
     assert [x.shape for name, x in checkpoint("ppo")["state_dict"].items() if "policy.model" in name] == [(4, 32)]
-    policy = reopened("ppo").policy
-    torch.testing.assert_close(policy(TEXT, reference=True).logprobs, logprobs("sft"))
+    policy = (module := reopened("ppo")).policy
+    torch.testing.assert_close(module.reference.logprobs(TEXT), logprobs("sft"))
 
     command("export", "run=ppo")
     logits = AutoPeftModelForCausalLM.from_pretrained("ppo/export")(torch.tensor([TEXT[0].ids])).logits[0, -4:-1]

@@ -30,6 +30,11 @@ def test_signal_to_one_rank_stops_both_at_the_end_of_the_step(two_ranks, ppo_job
     assert checkpoint("run")["global_step"] == len(untimed("run")) == 3
 
 
+def test_ordinary_ddp_launch_starts_its_own_ranks_and_finishes(command, ppo_job):
+    command("train", *ppo_job, "hardware=ddp", "max_steps=2", "output_dir=run")
+    assert json.loads(Path("run/summary.json").read_text())["world_size"] == 2 and len(untimed("run")) == 2
+
+
 @pytest.mark.slow
 def test_dead_rank_is_named_and_the_run_goes_on_from_its_last_save(command, ppo_job):
     Path("signals").write_text("SIGKILL")

@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from tests.helpers import checkpoint, read_jsonl, slow, untimed, weights, write_jsonl
+from tests.helpers import REWARDS, checkpoint, read_jsonl, slow, untimed, weights, write_jsonl
 
 pytestmark = pytest.mark.xdist_group("ranks")
 
@@ -136,3 +136,12 @@ def test_two_ranks_resume_bit_for_bit_and_swap_with_one(command, two_ranks, ppo_
     if adapter == "none":
         exported = AutoModelForCausalLM.from_pretrained("swapped/model").transformer.wte.weight
         assert torch.equal(exported, checkpoint("swapped")["state_dict"]["policy.model.transformer.wte.weight"])
+
+
+def test_rank_that_runs_out_of_memory_has_both_repeat_the_update(command, two_ranks, ppo_job):
+    job = [*ppo_job, f"reward.function={REWARDS}:ShortOfMemoryOnce", "data.val_size=0", "max_steps=2"]
+    first, _ = two_ranks(*job, "hardware=ddp", "output_dir=two")
+    assert "Memory ran out in an update" in first.err and "samples at most 2 rows" in first.err
+    assert "Memory ran out" not in command("train", *job, "output_dir=one").err
+    for alone, together in zip(untimed("one"), untimed("two"), strict=True):
+        assert together["optim/grad_norm"] == pytest.approx(alone["optim/grad_norm"], rel=1e-3)

@@ -24,9 +24,9 @@ def test_separate_critic_learns_at_its_own_rate_and_sends_no_gradient_to_the_pol
     recorder = fit(module, 25, precision)
     assert recorder.metrics[0]["critic/value"] == 0 and recorder.metrics[-1]["critic/explained_variance"] > 0.8
     assert [group["lr"] for group in module.trainer.optimizers[0].param_groups] == [0, 3e-2, 1e-3]
-    module.policy([Tokens.join([1], [2])]).values.sum().backward()
+    module.actor_critic.score([Tokens.join([1], [2])], 1.0).values.sum().backward()
     assert not any(weight.grad is not None and weight.grad.any() for weight in module.policy.model.parameters())
-    assert any(weight.grad is not None and weight.grad.any() for weight in module.policy.critic.parameters())
+    assert any(weight.grad is not None and weight.grad.any() for weight in module.critic.model.parameters())
 
 
 @pytest.mark.parametrize("kind", ["shared", "separate"])
@@ -44,8 +44,8 @@ def test_critic_starts_as_the_reward_model_and_resumes_exactly(command, model, p
     torch.testing.assert_close(checkpoint("parts")["state_dict"], checkpoint("whole")["state_dict"], atol=0, rtol=0)
     card, classifier = RewardCard.read(locate("rm")), AutoModelForSequenceClassification.from_pretrained("rm/model")
     expected = (classifier(torch.tensor([[5, 6, 7]])).logits[0] - card.mean) / card.std
-    untrained = reopened("parts", trained=False).policy
-    torch.testing.assert_close(untrained([Tokens.join([5, 6, 7], [8])]).values, expected, atol=1e-4, rtol=0)
+    untrained = reopened("parts", trained=False).critic
+    torch.testing.assert_close(untrained([Tokens.join([5, 6, 7], [8])]), expected, atol=1e-4, rtol=0)
 
 
 def test_critic_that_cannot_value_the_policys_tokens_is_refused_with_the_reason(model, prompts, tmp_path):

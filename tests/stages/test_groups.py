@@ -1,6 +1,6 @@
 """GRPO, RLOO and the options that come with them."""
 
-from dataclasses import asdict
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,7 +8,6 @@ from pydantic import ValidationError
 
 from ppo_lightning import PPOConfig
 from ppo_lightning.rl.losses import clipped_policy_loss
-from ppo_lightning.runs.card import write_card
 from tests.helpers import fit, ppo_module, sampler_for, write_jsonl
 
 REWARDS = [1, 2, 6, 5, 5, 5]
@@ -30,16 +29,18 @@ def test_advantages_equal_hand_worked_values_and_equal_rewards_give_zero(model, 
     for row, expected in enumerate(BY_HAND[kind]):
         assert (experience.select([row]).advantages - expected).abs().max() < 1e-3
     assert [len({sample["prompt"] for sample in recorder.samples[0][n : n + 3]}) for n in (0, 3)] == [1, 1]
-    assert module.policy.value_head is None and "loss/value" not in recorder.metrics[0]
+    assert module.critic is None and "loss/value" not in recorder.metrics[0]
 
 
 def test_rows_that_share_a_prompt_share_its_prefill_and_sample_as_they_would_alone(model):
     sampler, fed = sampler_for(model(), max_new_tokens=4), []
     prompts, seeds = [[5, 6, 7]] * 3 + [[8, 9, 10]] * 3, range(6)
     alone = [sampler.sample([prompt], [seed])[0].tokens for prompt, seed in zip(prompts, seeds, strict=True)]
-    sampler.policy.lm.get_input_embeddings().register_forward_hook(lambda _, x, __: fed.append(tuple(x[0].shape)))
+    sampler.engine.policy.lm.get_input_embeddings().register_forward_hook(
+        lambda _, x, __: fed.append(tuple(x[0].shape))
+    )
     assert [done.tokens for done in sampler.sample(prompts, seeds)] == alone
-    assert fed[:2] == [(1, 2 * 3), (6, 1)]
+    assert fed[:2] == [(1, 2 * 2), (6, 1)]  # A prompt's last token is left to the decode step.
 
 
 @pytest.mark.parametrize("term", ["reward", "loss"])
@@ -96,6 +97,7 @@ def test_setting_that_would_do_nothing_is_refused(settings, message):
 
 
 @pytest.mark.parametrize(("advantage", "method"), [("gae", "PPO"), ("grpo", "GRPO"), ("rloo", "RLOO")])
-def test_model_card_names_the_method(tmp_path, advantage, method):
-    write_card(tmp_path, asdict(PPOConfig(ppo={"advantage": advantage})), 1, {})
-    assert f"trained by {method} against" in (tmp_path / "README.md").read_text()
+def test_model_card_names_the_method(model, prompts, advantage, method):
+    fit(module := ppo_module(model(), prompts, ppo={"advantage": advantage}), 1)
+    module.export("exported")
+    assert f"trained by {method} against" in Path("exported/README.md").read_text()

@@ -11,7 +11,7 @@ from ppo_lightning.models.policy import load_policy
 from ppo_lightning.pretrained import locate
 from ppo_lightning.runs.checkpoints import read_checkpoint
 from ppo_lightning.sequences import Tokens
-from ppo_lightning.stages.registry import rebuild
+from ppo_lightning.stages.export import rebuild
 from tests.helpers import placement, read_jsonl, slow, write_jsonl
 from tests.stages.test_reward import SCORED, as_ppo_scores
 
@@ -47,7 +47,7 @@ def test_sft_run_is_the_reference_of_ppo_also_after_a_resume_and_stays_in_the_ex
     assert kl[0] == kl[1] and abs(kl[0][0]) < 1e-4 < abs(kl[0][2])
 
     module = reopened("ppo")
-    torch.testing.assert_close(module.policy(TEXT, reference=True).logprobs, logprobs("sft"), atol=1e-4, rtol=0)
+    torch.testing.assert_close(module.reference.logprobs(TEXT), logprobs("sft"), atol=1e-4, rtol=0)
     command("export", "run=ppo", "output_dir=merged")
     assert not Path("merged/adapter_config.json").exists() and AutoModelForCausalLM.from_pretrained("merged")
     for export in ("ppo", "merged"):

@@ -3,9 +3,9 @@
 import logging
 
 import pytest
-import torch
 from lightning import Callback
 
+from ppo_lightning.blocks import blocks
 from ppo_lightning.runs.health import Health
 from tests.helpers import fit, ppo_module, variety, write_jsonl
 
@@ -55,17 +55,15 @@ def test_critic_that_cannot_learn(warnings_of):
 def test_sampler_whose_cache_is_wrong(warnings_of):
     class SpoilsTheCache(Callback):
         def on_train_start(self, trainer, module):
-            step = module.policy.backbone.step
-            module.policy.backbone.step = lambda ids, mask, cache: step(
-                ids, mask * (torch.rand(mask.shape) < 0.5) | mask[:, -1:] * (cache is None), cache
-            )
+            for block in blocks(module.policy.lm).values():
+                block.attn.register_forward_hook(lambda _, x, out: (out[0] * (1 + 9 * (x[0].shape[1] == 1)), None))
 
     assert "the sampler and the trainer disagree" in warnings_of(steps=1, callbacks=[SpoilsTheCache()])
 
 
 def test_sampler_that_draws_from_another_distribution_makes_kl_negative(warnings_of, monkeypatch):
     """As with a minimum length in other trainers: tokens that the policy has learned to avoid are forced on it."""
-    monkeypatch.setattr("ppo_lightning.generation.sampler.draw", lambda probs, noise: (noise[:, 0] * 7).ceil().long())
+    monkeypatch.setattr("ppo_lightning.generation.step.draw", lambda probs, noise: (noise[:, 0] * 7).ceil().long())
     assert "KL is negative" in warnings_of(lambda completions: [text.count("c") / 8 for text in completions])
 
 

@@ -69,12 +69,11 @@ def test_float32_reuses_the_sampler_and_scores_only_the_reference(model, prompts
 
     class Count(Callback):
         def on_train_start(self, trainer, module):
-            module.policy.register_forward_hook(
-                lambda _, args, kwargs, out: passes.append(kwargs.get("reference", "update")), with_kwargs=True
-            )
+            for name, policy in (("policy", module.policy), ("reference", module.reference.policy)):
+                policy.register_forward_hook(lambda *_, name=name: passes.append((name, torch.is_grad_enabled())))
 
     fit(module, 2, callbacks=[Count()])
-    assert set(passes) == {True, "update"}
+    assert set(passes) == {("reference", False), ("policy", True)}
 
 
 def test_temperature_zero_is_refused():
@@ -101,7 +100,10 @@ def test_only_a_length_cut_is_penalised_and_nothing_after_the_end_is_trained(mod
     assert {sample["finish"] for sample in recorder.samples[0]} == {"eos", "stop", "length"}
     assert recorder.column("reward/mean") == [1]
     for row, sample in enumerate(recorder.samples[0]):
-        (ids, ((start, _),)), returns = (one := module.data.buffer.experience.select([row])).sequences[0], one.returns
+        (ids, ((start, _),), _), returns = (
+            (one := module.data.buffer.experience.select([row])).sequences[0],
+            one.returns,
+        )
         ending = {"eos": "$", "stop": "b", "length": ""}[sample["finish"]]
         assert "".join("$abcd"[token] for token in ids[start:]) == sample["completion"] + ending
         assert returns.tolist() == pytest.approx([-1 if sample["finish"] == "length" else 1] * len(returns))

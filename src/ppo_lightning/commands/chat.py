@@ -14,6 +14,7 @@ from ppo_lightning.seeding import derive_seed
 from ppo_lightning.terminal import printable
 
 if TYPE_CHECKING:
+    from ppo_lightning.generation.builtin import BuiltinEngine
     from ppo_lightning.generation.sampler import Sampler
 
 log = logging.getLogger(__name__)
@@ -48,14 +49,14 @@ def _chat(values: Values, given: list[str]) -> None:
         history.append(message("assistant", reply.strip()))
 
 
-def _load(config: ChatConfig) -> "Sampler":
+def _load(config: ChatConfig) -> "Sampler[BuiltinEngine]":
     from ppo_lightning.commands.devices import inference_placement
     from ppo_lightning.generation.local import chat_sampler
     from ppo_lightning.pretrained import locate_model
 
     source = locate_model(config.model)
     return chat_sampler(
-        source, inference_placement(config.model, config.hardware), config.sampling, 1, config.chat_template
+        source, inference_placement(config.model, config.hardware), config.sampling, config.chat_template
     )
 
 

@@ -35,7 +35,7 @@ def _dialogues(values: Values, given: list[str]) -> None:
     from ppo_lightning.generation.dialogues import Dialogues
     from ppo_lightning.generation.local import open_chat_client
 
-    how = config.sampling, inference_placement(config.model, config.hardware), config.hardware.max_rows
+    how = config.sampling, inference_placement(config.model, config.hardware)
     person = assistant = open_chat_client(config.model, config.endpoint, *how)
     if name := config.person.name:
         if config.endpoint.url and not config.person.endpoint.url:

@@ -29,7 +29,10 @@ def main() -> None:
 def _evaluate(values: Values, given: list[str]) -> None:
     folder = RunFolder(parse_tool(EvaluateConfig, values, given).run)
     trained = folder.read_config()
-    if trained["stage"] == "reward":
+
+    from ppo_lightning.stages.spec import spec_of
+
+    if not spec_of(trained["stage"]).writes_text:
         raise UserError(f"{folder.path} is a reward model, whose figures are in summary.json. Give an SFT or PPO run.")
     inherited = (*INHERITED, *trained.keys() & {"reward_errors"})
     config = parse_tool(EvaluateConfig, over_run(trained, values, given, inherited), given)

@@ -20,9 +20,9 @@ def _export(values: Values, given: list[str]) -> None:
     folder = new_path(config.output_dir, (run.path if run.config.exists() else path.parent) / "export", "output_dir")
 
     from ppo_lightning.runs.checkpoints import read_checkpoint
-    from ppo_lightning.stages.registry import export_checkpoint, rebuild
+    from ppo_lightning.stages.export import Trained, export_model, rebuild
 
     checkpoint = read_checkpoint(path)
     merged = checkpoint["config"]["adapter"]["kind"] != "prompt" if config.merged is None else config.merged
-    export_checkpoint(rebuild(checkpoint, config.base, for_export=True), checkpoint, folder, merged)
+    export_model(rebuild(checkpoint, config.base, for_export=True), Trained.of(checkpoint), folder, merged, spent=True)
     stdout.print(printable(f"The model of step {checkpoint['global_step']} is in {folder}"))

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 BATCHES_AT_ONCE = 4
-"""The sampler sorts this many by length."""
+"""The engine gets this many times `hardware.max_rows`, so that a finished row has a prompt to take its place."""
 
 
 def main() -> None:
@@ -32,7 +32,7 @@ def _generate(values: Values, given: list[str]) -> None:
     from ppo_lightning.commands.devices import inference_placement
     from ppo_lightning.commands.preflight import warn_of_another_format
     from ppo_lightning.data.source import DataReader
-    from ppo_lightning.generation.sampler import Sampler
+    from ppo_lightning.generation.sampler import builtin_sampler
     from ppo_lightning.models.policy import load_policy
     from ppo_lightning.pretrained import locate_model
 
@@ -45,18 +45,17 @@ def _generate(values: Values, given: list[str]) -> None:
     warn_of_another_format(config.model.name, reader.formatter.format)
     if taken := next((row for row, _ in read if config.column in row.fields), None):
         raise taken.error(f"there is a column {config.column} already. Set column to another name.")
-    policy = load_policy(source, inference_placement(config.model, config.hardware))
-    sampler = Sampler(policy, reader.formatter, config.sampling, config.hardware.max_rows)
-    texts = _completions(sampler, [ids for _, ids in read], config.seed)
+    placement = inference_placement(config.model, config.hardware)
+    sampler = builtin_sampler(load_policy(source, placement), reader.formatter, config.sampling)
+    texts = _completions(sampler, [ids for _, ids in read], config.seed, BATCHES_AT_ONCE * placement.budget.max_rows)
     write_rows(output, (row.fields | {config.column: text} for (row, _), text in zip(read, texts, strict=True)))
     stdout.print(printable(f"Wrote {len(read):,} rows to {output}"))
 
 
-def _completions(sampler: "Sampler", prompts: list[Any], seed: int) -> Iterator[str | None]:
-    """Yield each prompt's completion, and None for a row that was dropped."""
+def _completions(sampler: "Sampler[Any]", prompts: list[Any], seed: int, size: int) -> Iterator[str | None]:
+    """Yield each prompt's completion, and None for a row that was dropped. `size` rows are sampled at a time."""
     from tqdm import tqdm
 
-    size = BATCHES_AT_ONCE * sampler.max_rows
     with tqdm(total=len(prompts), unit=" rows", delay=2, leave=False) as bar:
         for first in range(0, len(prompts), size):
             rows = range(first, min(first + size, len(prompts)))

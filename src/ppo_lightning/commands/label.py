@@ -30,7 +30,7 @@ def _label(values: Values, given: list[str]) -> None:
     from ppo_lightning.rewards.grading import Grader
 
     placement = inference_placement(config.model, config.hardware)
-    judge = open_chat_client(config.model, config.endpoint, config.sampling, placement, config.hardware.max_rows)
+    judge = open_chat_client(config.model, config.endpoint, config.sampling, placement)
     with journal_for(output) as journal:
         grades = Grader(judge, config.rubric).grade(unscored, journal, config.seed)
         for record, grade in zip(unscored, grades, strict=True):

@@ -11,7 +11,7 @@ from omegaconf.errors import OmegaConfBaseException
 from ppo_lightning.commands.schemas import BY_KIND, CONF, SCHEMAS, defaults_of
 from ppo_lightning.config.base import flatten
 from ppo_lightning.config.stages import STAGE_CONFIGS
-from ppo_lightning.errors import UserError, first_line
+from ppo_lightning.errors import UserError, first_line, is_out_of_memory
 
 NO_HEADER = "An experiment's file sets keys at the top level. Make its first line `# @package _global_`."
 
@@ -19,7 +19,7 @@ NO_HEADER = "An experiment's file sets keys at the top level. Make its first lin
 def is_expected(error: Exception) -> bool:
     """Tell whether `error` gets a message, in place of a traceback."""
     is_plain = isinstance(error, UserError | HydraException | OmegaConfBaseException | OSError)
-    is_known = is_plain or _is_out_of_memory(error) or is_lost_rank(error)
+    is_known = is_plain or is_out_of_memory(error) or is_lost_rank(error)
     return is_known and not os.environ.get("PPO_LIGHTNING_TRACEBACK")
 
 
@@ -27,16 +27,12 @@ def is_lost_rank(error: Exception) -> bool:
     return isinstance(error, RuntimeError) and bool(re.search("(closed|reset) by peer|NCCL comm.* aborted", str(error)))
 
 
-def _is_out_of_memory(error: Exception) -> bool:
-    return isinstance(error, MemoryError) or bool(re.search("out of memory|can't allocate memory", str(error)))
-
-
 def explain(error: Exception, command: str) -> str:
     if isinstance(error, UserError):
         return str(error)
     if is_lost_rank(error):
         return "Another rank has ended, and its output says why. Mend that, and run the same command with resume=auto."
-    if _is_out_of_memory(error):
+    if is_out_of_memory(error):
         return (
             "The device ran out of memory. Lower hardware.max_tokens and hardware.max_rows, or set "
             "hardware.activation_checkpointing=true, adapter=lora, model.quantization=nf4 or hardware=fsdp. "

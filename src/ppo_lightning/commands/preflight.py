@@ -2,22 +2,22 @@
 
 import logging
 import shutil
-from typing import Any
 
 import torch
 
 from ppo_lightning.commands.devices import choose_accelerator, choose_precision
 from ppo_lightning.commands.launch import Cluster
 from ppo_lightning.config.run import RunSettings
-from ppo_lightning.config.stages import PPOConfig, SFTConfig, StageConfig
-from ppo_lightning.data.datamodule import DataModule
+from ppo_lightning.config.stages import StageConfig
 from ppo_lightning.data.formatter import TextFormat
 from ppo_lightning.errors import UserError
 from ppo_lightning.pretrained import locate_model
 from ppo_lightning.runs.checkpoints import read_checkpoint
 from ppo_lightning.runs.run_folder import RunFolder
-from ppo_lightning.stages.memory import cures, estimate_memory
+from ppo_lightning.stages.datamodule import DataModule
+from ppo_lightning.stages.memory import MemoryModel
 from ppo_lightning.stages.placement import stage_placement
+from ppo_lightning.stages.spec import spec_of
 
 log = logging.getLogger(__name__)
 
@@ -28,29 +28,23 @@ def check_before_loading(
     """`folder` is where checkpoints will be written, if there are steps left to train."""
     if run.validation.patience and not data.split.val:
         raise UserError("validation.patience needs something to validate on. Raise data.val_size, or remove it.")
-    if config.stage != "reward":
+    spec = spec_of(config.stage)
+    if spec.writes_text:
         warn_of_another_format(config.model.name, data.formatter.format)
-    elif not data.split.val:
-        log.warning("Without validation, no mean and deviation are recorded. In PPO, set ppo.scale_reward=true.")
+    for note in spec.notes(config, data.split, cluster.ranks):
+        log.warning("%s", note)
     if cluster.rank != 0:
         return
     device = torch.device(choose_accelerator(config.hardware))
     placement = stage_placement(config, device, choose_precision(config.hardware))
-    longest = _longest(config, data.split.train)
-    estimate = estimate_memory(
-        config, locate_model(config.model), placement, longest, cluster.ranks, cluster.local_ranks
-    )
+    workload = spec.workload(config, data.split.train)
+    memory = MemoryModel(config, locate_model(config.model), placement, workload, cluster.ranks, cluster.local_ranks)
+    estimate = memory.estimate(budget := memory.plan())
     log.info("%s", estimate)
     if estimate.total > estimate.available:
-        log.warning("That will probably not fit. Try %s.", ", ".join(cures(config, estimate)))
+        log.warning("That will probably not fit. Try %s.", ", ".join(memory.cures(budget)))
     elif folder:
         _check_disk(folder, estimate.checkpoint, run.checkpoint.keep)
-
-
-def _longest(config: StageConfig, rows: list[Any]) -> int:
-    if isinstance(config, PPOConfig):
-        return max(len(row.ids) for row in rows) + config.sampling.max_new_tokens
-    return max(len(row.ids) if isinstance(config, SFTConfig) else sum(map(len, row.sides)) for row in rows)
 
 
 def _check_disk(folder: RunFolder, checkpoint: float, keep: int) -> None:

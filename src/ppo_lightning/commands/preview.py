@@ -29,9 +29,9 @@ def _preview(values: Values, given: list[str]) -> None:
     take(values, RunSettings)  # A training command can be previewed as it stands.
     config = stage_config(values, given)
 
-    from ppo_lightning.data.source import DataReader
+    from ppo_lightning.stages.spec import spec_of
 
-    reader = DataReader.for_stage(config)
+    reader = spec_of(config.stage).reader(config)
     if config.data.val:
         next(reader.records("data.val"))
     records = _records(reader)

@@ -14,27 +14,24 @@ from ppo_lightning.commands.devices import choose_accelerator, choose_precision,
 from ppo_lightning.commands.launch import Cluster, leave_process_group, on_new_ranks
 from ppo_lightning.commands.preflight import check_before_loading
 from ppo_lightning.config.run import RunSettings
-from ppo_lightning.config.stages import FORMAT_VERSION, PPOConfig, StageConfig
-from ppo_lightning.data.datamodule import DataModule
+from ppo_lightning.config.stages import FORMAT_VERSION, StageConfig
 from ppo_lightning.data.order import Order
 from ppo_lightning.errors import Unfinished, UserError
 from ppo_lightning.files import replacing, write_json
 from ppo_lightning.models.weights import name_with_fingerprint
 from ppo_lightning.runs.checkpoints import AtomicIO, Checkpoints, newest_whole, read_checkpoint
-from ppo_lightning.runs.health import Health
 from ppo_lightning.runs.logs import RunLog
 from ppo_lightning.runs.progress import ProgressBar, before_and_after
 from ppo_lightning.runs.run_folder import RunFolder
 from ppo_lightning.runs.signals import Signals
 from ppo_lightning.runs.validation import Validation
 from ppo_lightning.stages.base import Stage
-from ppo_lightning.stages.registry import STAGES, export_checkpoint
+from ppo_lightning.stages.datamodule import DataModule
+from ppo_lightning.stages.export import Trained, export_model
+from ppo_lightning.stages.spec import StageSpec, spec_of
 from ppo_lightning.terminal import printable, stdout
 
 log = logging.getLogger(__name__)
-
-DEFAULT_PPO_STEPS = 100
-DEFAULT_EPOCHS = {"sft": 3, "reward": 1}
 
 
 def train(config: StageConfig, run: RunSettings, folder: RunFolder) -> dict[str, Any] | None:
@@ -60,15 +57,16 @@ def _train(
     resumed = newest_whole(found) if (found := folder.checkpoints_to_resume(run.resume)) else None
     if resumed:
         config.model.name = name_with_fingerprint(config.model, read_checkpoint(resumed)["fingerprint"])
-    module, data = STAGES[config.stage](config), DataModule(config)
+    spec = spec_of(config.stage)
+    module, data = spec.module(config), DataModule(config)
     data.setup("fit")
-    steps = count_steps(run, config.stage, data.order)
+    steps = count_steps(run, spec, data.order)
     first_step = _resume_step(resumed, config, steps) if resumed else 0
     check_before_loading(config, run, data, cluster, folder if first_step < steps else None)
-    validation = Validation(run.validation.every, run.validation.patience, run.sweep.metric)
+    validation = Validation(spec.goal, run.validation.every, run.validation.patience, run.sweep.metric)
     settings = {"stage": config.stage} | asdict(run) | {"output_dir": str(folder.path)} | asdict(config)
     run_log = RunLog(folder, settings, first_step, RunFolder.around(resumed) if resumed else None)
-    watchers = [run_log, ProgressBar(), *([Health(config.ppo.rollout_size)] if isinstance(config, PPOConfig) else [])]
+    watchers = [run_log, ProgressBar(), *spec.callbacks(config)]
     if resumed:
         watchers.append(
             LambdaCallback(on_fit_start=lambda *_: _bring_checkpoints(resumed, folder, validation.best_step))
@@ -119,13 +117,12 @@ def _trainer(config: StageConfig, cluster: Cluster, steps: int, callbacks: list[
 
 
 def _finish(module: Stage[Any], folder: RunFolder, validation: Validation, ran: dict[str, Any]) -> dict[str, Any]:
-    # PPO's reward means little without its KL, so its best step is not chosen by reward alone.
-    has_best = module.config.stage != "ppo" and validation.best_step and folder.best.exists()
+    has_best = module.spec.exports_best and validation.best_step and folder.best.exists()
     path = newest_whole([folder.best, folder.last]) if has_best else folder.last
     checkpoint = read_checkpoint(path)
     if kept := folder.set_model_aside(checkpoint["global_step"]):
         log.info("The earlier model is kept as %s. Adapters that were trained over it need that folder.", kept)
-    export_checkpoint(module, checkpoint, folder.model, merged=None)
+    export_model(module, Trained.of(checkpoint), folder.model, merged=None, spent=True)
     summary = {
         "format_version": FORMAT_VERSION,
         "stage": module.config.stage,
@@ -133,6 +130,8 @@ def _finish(module: Stage[Any], folder: RunFolder, validation: Validation, ran: 
         "model_step": checkpoint["global_step"],
         "before": validation.before,
         "after": validation.best if path == folder.best else validation.latest,
+        "fast_paths": module.fast_paths(),
+        "budgets": module.placement.budget.limits(),
     }
     write_json(folder.summary, summary)
     if summary["after"]:
@@ -141,10 +140,10 @@ def _finish(module: Stage[Any], folder: RunFolder, validation: Validation, ran: 
     return summary
 
 
-def count_steps(run: RunSettings, stage: str, order: Order) -> int:
+def count_steps(run: RunSettings, spec: StageSpec[Any], order: Order) -> int:
     if run.max_epochs is not None:
         return min(order.steps(run.max_epochs), run.max_steps or order.steps(run.max_epochs))
-    return run.max_steps or (DEFAULT_PPO_STEPS if stage == "ppo" else order.steps(DEFAULT_EPOCHS[stage]))
+    return run.max_steps or spec.default_steps or order.steps(spec.default_epochs or 1)
 
 
 def _resume_step(path: Path, config: StageConfig, steps: int) -> int:

@@ -28,7 +28,9 @@ RESULTS = ".trials"
 
 def run_trial(train: Callable[[], dict[str, Any] | None], settings: SweepSettings, stage: str) -> float:
     """Return the trial's metric. A failed trial is reported and returns NaN, so that the others go on."""
-    hydra, metric = HydraConfig.get(), settings.metric or ("val/reward" if stage == "ppo" else "val/loss")
+    from ppo_lightning.stages.spec import spec_of  # Only now, since torch takes seconds to import.
+
+    hydra, metric = HydraConfig.get(), settings.metric or spec_of(stage).goal.metric
     best = settings.best or ("lowest" if re.search("loss|perplexity|mae|kl", metric) else "highest")
     result: dict[str, Any] = {"folder": hydra.runtime.output_dir, "overrides": [*hydra.overrides.task]}
     result |= {"metric": metric, "best": best}

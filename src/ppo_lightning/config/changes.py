@@ -21,10 +21,14 @@ _FREE_TO_CHANGE = (
     "optim.max_skipped",
 )
 
+ADDED_KEYS: dict[str, Any] = {"sampling.top_k": None, "sampling.top_p": None}
+"""Settings of the algorithm that an earlier release lacked, each with the value that does what that release did."""
+
 
 def algorithm_changes(saved: Mapping[str, Any], settings: Mapping[str, Any]) -> list[str]:
     """Return the settings that would train differently from the `saved` ones."""
     before, now = flatten(saved), flatten(settings)
+    before |= {key: value for key, value in ADDED_KEYS.items() if key in now and key not in before}
     return [
         f"{key}={now.get(key)} (was {value})"
         for key, value in before.items()

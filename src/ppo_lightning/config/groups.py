@@ -135,11 +135,15 @@ class HardwareSettings:
     precision: Literal["auto", "32-true", "bf16-mixed", "16-mixed"] = "auto"
     """Lightning's precision; `fp32`, `bf16` and `fp16` are short for these. `auto` is mixed on CUDA, else fp32."""
     max_tokens: Count | None = None
-    """Tokens in a forward pass; a longer sequence runs alone. `null` is 1024 on a CPU and 4096 on a GPU."""
-    max_rows: Count = 64
-    """Completions decoded at once, which bounds the KV cache."""
-    activation_checkpointing: bool = False
-    """Recompute each block in the backward pass, in place of keeping its activations."""
+    """Tokens in a forward pass; a longer sequence runs alone. `null` chooses by the device's memory."""
+    max_rows: Count | None = None
+    """Completions decoded at once, which bounds the KV cache. `null` chooses by the device's memory."""
+    activation_checkpointing: bool | None = None
+    """Recompute each block in the backward pass, in place of keeping its activations. `null`: if memory is short."""
+    compile: Literal["auto", True, False] = "auto"
+    """Compile the decode step. `auto` does where that pays. `false` also turns CUDA graphs off."""
+    kernels: bool = True
+    """Use the project's own faster attention, layers and products. `false` runs only transformers' and peft's code."""
     deterministic: bool = False
     """Use only kernels that repeat exactly, which a GPU needs for a resume to be bit for bit."""
     cpu_offload: bool = False
@@ -154,6 +158,9 @@ class HardwareSettings:
         for key in ("cpu_offload", "gather_to_sample", "shard_rewards_from"):
             if self.strategy != "fsdp" and getattr(self, key) != getattr(type(self), key):
                 raise ValueError(f"hardware.{key} is for sharded models. Set hardware=fsdp, or remove it.")
+        if self.compile is True and (self.strategy == "fsdp" or not self.kernels):
+            other = "hardware=fsdp" if self.kernels else "hardware.kernels=false"
+            raise ValueError(f"Decoding cannot be compiled with {other}. Remove hardware.compile=true.")
         if self.strategy == "fsdp" and self.precision == "16-mixed":
             raise ValueError("fp16's loss scaler does not work with hardware=fsdp. Use bf16 or fp32, or hardware=ddp.")
         return self
@@ -173,6 +180,10 @@ class SamplingSettings:
     """With it, each completion's limit is drawn evenly from this up to `max_new_tokens`."""
     temperature: NonNegative = 1.0
     """Divides the logits. 0 takes the likeliest token, and is refused in PPO."""
+    top_k: Count | None = None
+    """Draw only from this many of the likeliest tokens. `null` keeps every token."""
+    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    """Draw only from the fewest likeliest tokens that hold this share of the probability left by `top_k`."""
     stop: Strings = field(default_factory=list)
     """Strings that end a completion. They are left out of its text. A backslash and an n stand for a line break."""
     stop_at_eos: bool = True
@@ -192,6 +203,9 @@ class SamplingSettings:
                 f"sampling.lowest_limit={self.lowest_limit} is above sampling.max_new_tokens={self.max_new_tokens}. "
                 "Lower it, or set it to null."
             )
+        if self.temperature == 0 and (self.top_k or self.top_p):
+            key = "top_k" if self.top_k else "top_p"
+            raise ValueError(f"sampling.temperature=0 always takes the likeliest token. Set sampling.{key}=null.")
         return self
 
 

@@ -232,6 +232,12 @@ class CombinedReward:
 RewardSettings = Annotated[TermSettings | CombinedReward, Field(discriminator="kind")]
 
 
+def local_models(reward: TermSettings | CombinedReward) -> list[ModelTerm]:
+    """Return the terms whose model is loaded here, and not asked at an endpoint."""
+    terms = reward.terms.values() if isinstance(reward, CombinedReward) else [reward]
+    return [x for x in terms if isinstance(x, ModelTerm) and not (isinstance(x, JudgeReward) and x.endpoint.url)]
+
+
 @settings
 class RewardErrorSettings:
     retries: Natural = 0

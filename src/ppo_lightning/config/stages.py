@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import field
+from math import ceil
 from typing import ClassVar, Literal, Self
 
 from pydantic import model_validator
@@ -143,8 +144,10 @@ class RewardConfig(SupervisedConfig):
 
     def idle_settings(self) -> Iterator[str]:
         yield from super().idle_settings()
-        if self.hardware.max_rows != HardwareSettings().max_rows:
-            yield "hardware.max_rows acts on sampling, of which stage=reward does none."
+        # Runs that were stored with the earlier default of max_rows did not choose it.
+        for key, unset in {"max_rows": (None, 64), "compile": ("auto",)}.items():
+            if getattr(self.hardware, key) not in unset:
+                yield f"hardware.{key} acts on sampling, of which stage=reward does none."
 
     def learning_rate(self, width: int) -> float:
         if self.reward_model.head == "mlp" and self.optim.lr is None:
@@ -201,6 +204,10 @@ class PPOConfig(StageConfig):
     def minibatch_size(self) -> int:
         return self.ppo.minibatch_size or self.ppo.rollout_size
 
+    @property
+    def updates_a_step(self) -> int:
+        return self.ppo.epochs * ceil(self.ppo.rollout_size / self.minibatch_size)
+
     def idle_settings(self) -> Iterator[str]:
         yield from super().idle_settings()
         ppo, plain = self.ppo, PPOSettings()
@@ -223,6 +230,8 @@ class PPOConfig(StageConfig):
         ppo = self.ppo
         if self.sampling.temperature == 0:
             raise ValueError("sampling.temperature=0 leaves PPO nothing to explore. Set it above 0.")
+        if self.sampling.top_k == 1:
+            raise ValueError("sampling.top_k=1 leaves PPO nothing to explore. Raise it, or set it to null.")
         if self.minibatch_size > ppo.rollout_size:
             raise ValueError(
                 f"ppo.minibatch_size={ppo.minibatch_size} is more than ppo.rollout_size={ppo.rollout_size}. Lower it."

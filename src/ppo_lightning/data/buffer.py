@@ -8,10 +8,14 @@ import torch
 from torch import Tensor
 
 from ppo_lightning.sequences import Tokens
+from ppo_lightning.transfers import upload
 
 
 class Experience(NamedTuple):
-    """Sequences, and what was known of their completions' tokens before any update. Tensors are [tokens]."""
+    """Sequences, and what was known of their completions' tokens before any update. Tensors are [tokens].
+
+    It stays on the host, and only a micro-batch goes to the device.
+    """
 
     sequences: list[Tokens]
     logprobs: Tensor
@@ -23,16 +27,19 @@ class Experience(NamedTuple):
 
     def tokens_of(self, rows: Sequence[int]) -> Tensor:
         lengths = [sequence.targets for sequence in self.sequences]
-        places = torch.arange(sum(lengths), device=self.logprobs.device).split(lengths)
+        places = torch.arange(sum(lengths)).split(lengths)
         return torch.cat([places[row] for row in rows])
 
     def select(self, rows: Sequence[int]) -> "Experience":
         tokens = self.tokens_of(rows)
         return Experience([self.sequences[row] for row in rows], *(column[tokens] for column in self[1:]))
 
+    def to(self, device: torch.device) -> "Experience":
+        return Experience(self.sequences, *upload(torch.stack(self[1:]), device))
+
     def weights(self, average_by: str) -> Tensor:
         """Return each token's share of the loss, where either every token or every sequence weighs the same."""
-        lengths = torch.tensor([sequence.targets for sequence in self.sequences], device=self.logprobs.device)
+        lengths = torch.tensor([sequence.targets for sequence in self.sequences])
         totals = lengths.sum().expand(len(lengths)) if average_by == "token" else lengths * len(lengths)
         return (1 / totals).repeat_interleave(lengths)
 
@@ -40,13 +47,10 @@ class Experience(NamedTuple):
 class ExperienceBuffer:
     experience: Experience
 
-    def __init__(self, minibatch_size: int) -> None:
-        self.minibatch_size = minibatch_size
-
     def fill(self, experience: Experience) -> None:
         self.experience = experience
 
-    def minibatches(self, epochs: int, seed: int) -> Iterator[Experience]:
+    def minibatches(self, size: int, epochs: int, seed: int) -> Iterator[Experience]:
         """Yield every sequence once an epoch.
 
         The first epoch keeps the rollout's order, which is random already. Its minibatches are thereby those in which
@@ -54,6 +58,6 @@ class ExperienceBuffer:
         """
         rows, shuffler = list(range(len(self.experience.sequences))), random.Random(seed)
         for _ in range(epochs):
-            for start in range(0, len(rows), self.minibatch_size):
-                yield self.experience.select(rows[start : start + self.minibatch_size])
+            for start in range(0, len(rows), size):
+                yield self.experience.select(rows[start : start + size])
             shuffler.shuffle(rows)

@@ -8,8 +8,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from ppo_lightning.config.groups import DataSettings, PromptSettings
-from ppo_lightning.config.stages import PPOConfig, SFTConfig, StageConfig
+from ppo_lightning.config.groups import DataSettings
 from ppo_lightning.data.account import Account
 from ppo_lightning.data.chat_logs import join_messages
 from ppo_lightning.data.conversations import plain_text
@@ -20,7 +19,7 @@ from ppo_lightning.data.readers import files_left_out, find_files, read_rows
 from ppo_lightning.data.rows import Row
 from ppo_lightning.data.sft import sft_examples
 from ppo_lightning.errors import UserError
-from ppo_lightning.pretrained import Source, locate_model
+from ppo_lightning.pretrained import Source
 
 RUN_TOGETHER = re.compile(r"[A-Za-z0-9.,:;!?][A-Za-z]")
 
@@ -51,15 +50,12 @@ class DataReader:
         return cls(settings, model, Layout.prompt, prompt_examples, new_tokens)
 
     @classmethod
-    def for_stage(cls, config: StageConfig, model: Source | None = None) -> "DataReader":
-        model = model or locate_model(config.model)
-        if isinstance(config.adapter, PromptSettings) and not model.soft_tokens:
-            model = replace(model, soft_tokens=config.adapter.length)
-        if isinstance(config, PPOConfig):
-            return cls.for_prompts(config.data, model, config.sampling.max_new_tokens)
-        if isinstance(config, SFTConfig):
-            return cls(config.data, model, Layout.exchange, partial(sft_examples, all_text=config.sft.loss_on == "all"))
-        return cls(config.data, model, Layout.preference, reward_examples)
+    def for_exchanges(cls, settings: DataSettings, model: Source, all_text: bool = False) -> "DataReader":
+        return cls(settings, model, Layout.exchange, partial(sft_examples, all_text=all_text))
+
+    @classmethod
+    def for_preferences(cls, settings: DataSettings, model: Source) -> "DataReader":
+        return cls(settings, model, Layout.preference, reward_examples)
 
     @cached_property
     def formatter(self) -> Formatter:

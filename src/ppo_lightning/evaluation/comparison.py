@@ -13,7 +13,8 @@ from ppo_lightning.config.commands import EvaluateConfig
 from ppo_lightning.data.examples import Prompt
 from ppo_lightning.data.formatter import Formatter
 from ppo_lightning.evaluation.statistics import Estimate, compare, diversity, estimate, wins
-from ppo_lightning.generation.sampler import Completion, Sampler
+from ppo_lightning.generation.builtin import BuiltinEngine
+from ppo_lightning.generation.sampler import Completion, Sampler, builtin_sampler
 from ppo_lightning.models.loading import Placement
 from ppo_lightning.models.policy import Policy, load_policy
 from ppo_lightning.pretrained import Source
@@ -84,19 +85,19 @@ def compare_models(
     temperature = config.sampling.temperature or 1.0
 
     policy = load_policy(run, placement)
-    run_side = _side(Sampler(policy, formatter, config.sampling, config.hardware.max_rows), rows, reward, config.seed)
+    run_side = _side(builtin_sampler(policy, formatter, config.sampling), rows, reward, config.seed)
     run_logprobs = _logprobs(policy, run_side.completions, temperature)
     del policy
     policy = load_policy(start, placement)
-    start_side = _side(Sampler(policy, formatter, config.sampling, config.hardware.max_rows), rows, reward, config.seed)
+    start_side = _side(builtin_sampler(policy, formatter, config.sampling), rows, reward, config.seed)
     kl = run_logprobs - _logprobs(policy, run_side.completions, temperature)
     return Comparison(rows, config.samples, start_side, run_side, kl.tolist())
 
 
-def _side(sampler: Sampler, prompts: list[Prompt], reward: RewardTerms | None, seed: int) -> Side:
-    side = Side([], {})
-    for first in tqdm(range(0, len(prompts), sampler.max_rows), "Sampling", unit=" batches", delay=2, leave=False):
-        batch = prompts[first : first + sampler.max_rows]
+def _side(sampler: Sampler[BuiltinEngine], prompts: list[Prompt], reward: RewardTerms | None, seed: int) -> Side:
+    side, size = Side([], {}), sampler.engine.placement.budget.max_rows
+    for first in tqdm(range(0, len(prompts), size), "Sampling", unit=" batches", delay=2, leave=False):
+        batch = prompts[first : first + size]
         seeds = [derive_seed(seed, "evaluate", first + row) for row in range(len(batch))]
         side.completions += (completions := sampler.sample([prompt.ids for prompt in batch], seeds))
         if reward:
@@ -112,5 +113,5 @@ def _side(sampler: Sampler, prompts: list[Prompt], reward: RewardTerms | None, s
 
 def _logprobs(policy: Policy, completions: list[Completion], temperature: float) -> torch.Tensor:
     """Return each completion's whole log-probability."""
-    logprobs = policy([Tokens.join(done.prompt, done.tokens) for done in completions], temperature).logprobs
-    return completion_sums(logprobs, torch.tensor([len(done.tokens) for done in completions], device=policy.device))
+    logprobs = policy.logprobs([Tokens.join(done.prompt, done.tokens, done.kept) for done in completions], temperature)
+    return completion_sums(logprobs.cpu(), torch.tensor([len(done.tokens) for done in completions]))

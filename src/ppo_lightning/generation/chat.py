@@ -48,7 +48,11 @@ class ChatClient:
 
     def replies(self, requests: Sequence[ChatRequest], journal: Journal | None = None) -> list[str]:
         """Return a reply to each request, asking only for those that `journal` lacks."""
-        book, sampling = journal or Journal(), str(asdict(self.sampling))
+        # Without the settings that are unset, a journal from before they existed has the same keys.
+        settings = {
+            key: x for key, x in asdict(self.sampling).items() if x is not None or key not in ("top_k", "top_p")
+        }
+        book, sampling = journal or Journal(), str(settings)
         keys = [derive_seed(self.name, sampling, str(request.messages), request.seed) for request in requests]
         wanted = {key: request for key, request in zip(keys, requests, strict=True) if key not in book.replies}
         with tqdm(total=len(wanted), unit=" replies", delay=2, leave=False, disable=journal is None) as bar:

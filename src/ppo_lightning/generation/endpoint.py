@@ -27,7 +27,7 @@ class Endpoint(ChatClient):
         from openai import OpenAI
 
         if sampling.lowest_limit or sampling.sentence_after_words or not sampling.stop_at_eos:
-            raise UserError("Of sampling, an endpoint takes max_new_tokens, temperature and stop. Remove the others.")
+            raise UserError("Of sampling, an endpoint takes only max_new_tokens, temperature, top_k, top_p and stop.")
         super().__init__(name, sampling)
         self.settings, self._has_answered = settings, False
         if settings.key_variable != EndpointSettings().key_variable and not os.environ.get(settings.key_variable):
@@ -81,6 +81,9 @@ class Endpoint(ChatClient):
                 messages=request.messages,  # type: ignore[arg-type]
                 max_tokens=self.sampling.max_new_tokens,
                 temperature=self.sampling.temperature,
+                top_p=self.sampling.top_p or omit,
+                # OpenAI's own interface has no top-k, but that of vLLM and llama.cpp has.
+                extra_body={"top_k": self.sampling.top_k} if self.sampling.top_k else None,
                 stop=self.sampling.stop or omit,
                 seed=request.seed % 2**31,
             )

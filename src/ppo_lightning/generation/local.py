@@ -8,9 +8,10 @@ from ppo_lightning.config.groups import DataSettings, EndpointSettings, ModelSet
 from ppo_lightning.data.formatter import Formatter
 from ppo_lightning.data.source import prompt_room
 from ppo_lightning.errors import UserError
+from ppo_lightning.generation.builtin import BuiltinEngine
 from ppo_lightning.generation.chat import ChatClient, ChatRequest
 from ppo_lightning.generation.endpoint import Endpoint
-from ppo_lightning.generation.sampler import Sampler
+from ppo_lightning.generation.sampler import Sampler, builtin_sampler
 from ppo_lightning.models.loading import Placement
 from ppo_lightning.models.policy import load_policy
 from ppo_lightning.pretrained import Source, locate_model
@@ -19,12 +20,12 @@ log = logging.getLogger(__name__)
 
 
 class LocalModel(ChatClient):
-    def __init__(self, name: str, sampler: Sampler) -> None:
+    def __init__(self, name: str, sampler: Sampler[BuiltinEngine]) -> None:
         super().__init__(name, sampler.settings)
         self.sampler, self._has_truncated = sampler, False
 
     def ask(self, requests: dict[int, ChatRequest], keep: Callable[[int, str], None]) -> None:
-        keys, size = list(requests), self.sampler.max_rows
+        keys, size = list(requests), self.sampler.engine.placement.budget.max_rows
         for batch in (keys[start : start + size] for start in range(0, len(keys), size)):
             prompts, seeds = [self._ids(requests[key]) for key in batch], [requests[key].seed for key in batch]
             for key, completion in zip(batch, self.sampler.sample(prompts, seeds), strict=True):
@@ -45,7 +46,6 @@ def open_chat_client(
     endpoint: EndpointSettings,
     sampling: SamplingSettings,
     placement: Placement,
-    max_rows: int,
     group: str = "model",
 ) -> ChatClient:
     """Return the model of that name at the endpoint or, if that has no URL, loaded here."""
@@ -58,18 +58,16 @@ def open_chat_client(
     if endpoint != EndpointSettings():
         raise UserError("The endpoint's settings do nothing without its address. Set endpoint.url.")
     source = locate_model(model, group)
-    return LocalModel(
-        model.name, chat_sampler(source, placement.for_reward(source, model.quantization), sampling, max_rows)
-    )
+    return LocalModel(model.name, chat_sampler(source, placement.for_reward(source, model.quantization), sampling))
 
 
 def chat_sampler(
-    source: Source, placement: Placement, sampling: SamplingSettings, max_rows: int, chat: bool = True
-) -> Sampler:
+    source: Source, placement: Placement, sampling: SamplingSettings, chat: bool = True
+) -> Sampler[BuiltinEngine]:
     """Return a sampler that holds conversations or, without `chat`, continues plain text."""
     tokenizer, room = source.tokenizer(), prompt_room(source.context(), sampling.max_new_tokens)
     formatter = Formatter.choose(tokenizer, DataSettings(chat_template=chat), room, asks=True)
     if chat and not tokenizer.chat_template:
         log.info("%s was not trained to chat, so it gets a transcript of `Human:` and `Assistant:`.", source.top)
         sampling = replace(sampling, stop=[*sampling.stop, "\nHuman:"])
-    return Sampler(load_policy(source, placement), formatter, sampling, max_rows)
+    return builtin_sampler(load_policy(source, placement), formatter, sampling)

@@ -5,7 +5,7 @@ to twice as fast there. The choice is a rule and not a trial, so that a resumed 
 """
 
 from collections import Counter
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from torch.autograd.function import once_differentiable
 from transformers.pytorch_utils import Conv1D
 
 from ppo_lightning.blocks import blocks
+from ppo_lightning.fast_paths import Status, checked, is_close
 
 INSTRUCTIONS = torch.backends.cpu.get_cpu_capability()
 HAS_ONEDNN = torch.backends.mkldnn.is_available() and INSTRUCTIONS.startswith("AVX")
@@ -23,6 +24,8 @@ SMALLEST_MATRIX = 2**16
 LARGE_MATRIX = 2**20
 """From this many, oneDNN is the faster on Intel processors too."""
 FEW_ROWS = range(4 if IS_INTEL else 2, 49)
+PANEL = 32
+"""Outputs in a panel: as many as the registers hold for a few rows."""
 
 
 def product(rows: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -30,6 +33,44 @@ def product(rows: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
     if not _is_routed(rows, matrix):
         return nn.functional.linear(rows, matrix, bias)
     return _Product.apply(rows, matrix, bias) if torch.is_grad_enabled() else _multiply(rows, matrix, bias)
+
+
+def suits_panels(matrix: Tensor, dtype: torch.dtype) -> bool:
+    is_x86 = INSTRUCTIONS.startswith("AVX") and torch.backends.mkl.is_available()
+    is_large = matrix.numel() >= SMALLEST_MATRIX
+    return is_x86 and matrix.is_cpu and dtype == torch.float32 and is_large and len(matrix) % PANEL == 0
+
+
+def in_panels(matrix: Tensor) -> Tensor:
+    """Return a copy of `matrix` [outputs, inputs] as [panels, inputs, PANEL].
+
+    A product with few rows then reads it once from end to end, at the speed of memory. Given the matrix whole, the
+    library would make such a copy on every call.
+    """
+    return matrix.unflatten(0, (-1, PANEL)).transpose(1, 2).contiguous()
+
+
+def panel_product(rows: Tensor, panels: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Return `rows @ matrix.T + bias` from the matrix's panels."""
+    flat = rows.reshape(1, -1, rows.shape[-1]).expand(panels.shape[0], -1, -1)
+    result = torch.bmm(flat, panels).transpose(0, 1).reshape(*rows.shape[:-1], -1)
+    return result if bias is None else result + bias
+
+
+def try_routing(model: nn.Module, transpose: bool) -> Status:
+    """Route the model's linear layers, if `product` gives torch's own results on this machine."""
+    if not HAS_ONEDNN:
+        return "it needs an x86 processor and oneDNN"
+    if (status := _check_products()) is True:
+        route_linear_layers(model, transpose)
+    return status
+
+
+@cache
+def _check_products() -> Status:
+    matrix = torch.randn(LARGE_MATRIX // 1024, 1024, generator=torch.Generator().manual_seed(0))
+    cases = [(matrix[:rows], weight) for rows in (8, 64) for weight in (matrix, matrix.T)]
+    return checked(lambda: all(is_close(_multiply(rows, x), rows @ x.T, True) for rows, x in cases))
 
 
 def route_linear_layers(model: nn.Module, transpose: bool) -> None:
@@ -48,6 +89,12 @@ def route_linear_layers(model: nn.Module, transpose: bool) -> None:
             layer.forward = partial(_forward, layer)
             if layer in turnable and isinstance(layer, Conv1D):
                 _turn(weight)
+
+
+def is_plain_layer(layer: nn.Module) -> bool:
+    """Tell whether a layer multiplies by its weight, adds its bias, and does nothing else."""
+    forward = vars(layer).get("forward")
+    return type(layer) in (nn.Linear, Conv1D) and (forward is None or getattr(forward, "func", None) is _forward)
 
 
 def _plain_layers(model: nn.Module) -> list[Any]:
@@ -75,6 +122,7 @@ def _forward(layer: Any, rows: Tensor) -> Tensor:
 def _is_routed(rows: Tensor, matrix: Tensor) -> bool:
     return (
         HAS_ONEDNN
+        and not torch.compiler.is_compiling()
         and matrix.is_cpu
         and rows.dtype == matrix.dtype == torch.float32
         and max(rows.numel(), matrix.numel()) >= SMALLEST_MATRIX

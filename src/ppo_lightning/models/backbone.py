@@ -1,106 +1,184 @@
-"""Running a causal transformer below its head: whole sequences without padding, or cached steps."""
+"""Running a causal transformer below its head: whole rows at once, or cached steps."""
 
 import inspect
-from collections.abc import Callable, Sequence
-from itertools import accumulate
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
-from transformers.cache_utils import DynamicCache, DynamicLayer
+from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
-from ppo_lightning.kernels.attention import TREE
+from ppo_lightning.fast_paths import TURNED_OFF, FastPaths, Status, checked, is_close
+from ppo_lightning.kernels import attention
+from ppo_lightning.kernels.attention import Call, Layout
 from ppo_lightning.kernels.tree import Tree
-from ppo_lightning.sequences import Rows, Tokens, packed_groups, padded_groups, sharing_groups
+from ppo_lightning.kernels.tree_attention import TreeLayout
+from ppo_lightning.models.loading import Placement
+from ppo_lightning.models.quantization import is_quantized
+from ppo_lightning.sequences import PASS_COST, Rows, Tokens, padded_groups, sharing_groups
+from ppo_lightning.transfers import upload
 
 CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 """transformers 5.27 renamed the second to the first. State-space models use the third."""
 
 
+class AttentionShape(NamedTuple):
+    """What a KV cache must know of one block."""
+
+    heads: int
+    key_width: int
+    value_width: int
+    dtype: torch.dtype
+    window: int | None
+
+
 class Backbone:
     """Turns token ids into hidden states. It owns no weights."""
 
-    def __init__(self, model: PreTrainedModel, max_tokens: int) -> None:
-        self.model = model.base_model
+    def __init__(self, model: PreTrainedModel, placement: Placement) -> None:
+        self.model, self.placement, self.device = model.base_model, placement, placement.device
         arguments = inspect.signature(self.model.forward).parameters
         self._cache_name = next((name for name in CACHE_NAMES if name in arguments), CACHE_NAMES[0])
         self._takes_positions = "position_ids" in arguments
-        self.max_tokens = max_tokens
+        self._is_quantized = is_quantized(model)
+        # Given any mask of four dimensions, transformers builds none of its own.
+        self._no_mask = torch.ones(1, 1, 1, 1, dtype=torch.bool, device=self.device)
         self.prefix: nn.Embedding | None = None
         """A soft prompt. Its tokens have the ids from minus its length to -1."""
-        self._context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or max_tokens
-        self.packs = self.has_plain_cache = self._trees_are_exact = False
-
-    @torch.no_grad()
-    def try_fast_paths(self) -> None:
-        if self._takes_positions:
-            self.packs = self._is_exact(self._end_to_end, [[1, 1], [0, 1], [1, 0]])
-            one = torch.ones(1, 1, dtype=torch.long, device=self.model.device)
-            _, cache = self.step(one, one, None)
-            is_plain = (
-                type(layer) is DynamicLayer and layer.get_seq_length() == 1 for layer in getattr(cache, "layers", ())
-            )
-            self.has_plain_cache = type(cache) is DynamicCache and all(is_plain)
-            # A mask of ours would take the place of a sliding window, which shows in the kind of cache.
-            if self.has_plain_cache and self.model.is_backend_compatible():
-                is_sdpa = self.model.config._attn_implementation == "sdpa"
-                self._trees_are_exact = is_sdpa and self._is_exact(self._as_tree, [[1, 0, 0], [1, 0, 1], [1, 1, 0]])
+        self.packs = self.varlen = False
+        """Whether rows go through as one `Tree`, and whether its attention is one call of flash attention."""
+        self.attention_shapes: dict[int, AttentionShape] = {}
+        """By layer, if it packs."""
 
     @property
-    def takes_trees(self) -> bool:
-        """Whether rows that begin alike can go through as one `Tree`."""
-        return self.packs and self.has_plain_cache and self._trees_are_exact
+    def is_float32(self) -> bool:
+        """Whether all of a pass is float32, in which cached decoding and a full pass agree."""
+        is_rounded = self._is_quantized or self.placement.autocast_dtype is not None
+        return self.model.dtype == torch.float32 and not is_rounded
 
     def prefixed(self, ids: Sequence[int]) -> Sequence[int]:
         return ids if self.prefix is None else [*range(-self.prefix.num_embeddings, 0), *ids]
 
     def micro_batches(self, sequences: Sequence[Tokens]) -> list[list[int]]:
         """Return the rows that go through `states` together."""
-        return self.groups([self.prefixed(sequence.ids[:-1]) for sequence in sequences])
-
-    def groups(self, rows: Rows) -> list[list[int]]:
-        """Return the rows that go through `hidden` together."""
-        if self.takes_trees:
-            return sharing_groups(rows, self.max_tokens)
-        lengths = [len(row) for row in rows]
-        if self.packs:
-            # Attention that is not sdpa may slice its causal mask from a buffer as long as the context.
-            return packed_groups(lengths, min(self.max_tokens, self._context))
-        return padded_groups(lengths, self.max_tokens)
+        rows, budget = [self.prefixed(sequence.ids[:-1]) for sequence in sequences], self.placement.budget.max_tokens
+        return sharing_groups(rows, budget) if self.packs else padded_groups([*map(len, rows)], budget, PASS_COST)
 
     def states(self, sequences: Sequence[Tokens]) -> Tensor:
         """Return the hidden states from which the tokens in the sequences' spans are predicted: [tokens, width]."""
         # A token is predicted from the state before it, so the last token need not be fed.
         rows = [self.prefixed(sequence.ids[:-1]) for sequence in sequences]
-        places: list[int] = []
-        for sequence, row_end in zip(sequences, accumulate(map(len, rows)), strict=True):
-            offset = row_end - len(sequence.ids)
-            places += [place for start, end in sequence.spans for place in range(offset + start, offset + end)]
-        return self.hidden(rows)[places]
+        wanted = []
+        for sequence, row in zip(sequences, rows, strict=True):
+            offset = len(row) - len(sequence.ids)
+            wanted.append([place for start, end in sequence.spans for place in range(offset + start, offset + end)])
+        return self.hidden(rows, wanted)
 
-    def hidden(self, rows: Rows) -> Tensor:
-        """Return the hidden states of all tokens of `rows`, end to end: [tokens, width]."""
-        return self._as_tree(rows) if self.takes_trees else self._end_to_end(rows) if self.packs else self._padded(rows)
+    def hidden(self, rows: Rows, wanted: Rows | None = None) -> Tensor:
+        """Return the hidden states at each row's `wanted` positions, or at all, end to end: [tokens, width]."""
+        hidden, places = self._packed(rows) if self.packs else self._padded(rows)
+        wanted = wanted or [range(len(row)) for row in rows]
+        chosen = [own[position] for own, positions in zip(places, wanted, strict=True) for position in positions]
+        # Plain indexing would add gradients up in no fixed order.
+        return hidden.index_select(0, upload(chosen, self.device, torch.long))
 
-    def feed(self, tree: Tree, use_cache: bool = False) -> tuple[Tensor, Any]:
-        """Return the hidden states of the tree's tokens, [tokens, width], and if asked their cache."""
-        ids, positions = (torch.tensor([values], device=self.model.device) for values in (tree.ids, tree.positions))
-        inputs = {**self._inputs(ids), "position_ids": positions, "attention_mask": tree.mask, TREE: tree}
-        output = self.model(**inputs, use_cache=use_cache)
-        return output.last_hidden_state[0], _cache_of(output) if use_cache else None
+    def feed(self, ids: Tensor, positions: Tensor, layout: Layout) -> Tensor:
+        """Return the hidden states [batch, tokens, width] of `ids`, which see each other as `layout` says."""
+        inputs = {**self._inputs(ids), "position_ids": positions, "attention_mask": self._no_mask}
+        return self.model(**inputs, **{attention.LAYOUT: layout}, use_cache=False).last_hidden_state
 
-    def step(self, ids: Tensor, mask: Tensor, cache: Any) -> tuple[Tensor, Any]:
-        """Feed `ids` [rows, new] after `cache`. Return the last hidden states [rows, width], and the longer cache.
+    def feed_tree(self, layout: TreeLayout) -> Tensor:
+        """Return the hidden states of the tree's tokens, [tokens, width]."""
+        ids, positions = upload([[layout.tree.ids], [layout.tree.positions]], self.device)
+        return self.feed(ids, positions, layout)[0]
+
+    def step(self, ids: Tensor, mask: Tensor, positions: Tensor, cache: Any) -> tuple[Tensor, Any]:
+        """Feed `ids` [rows, new] after transformers' own `cache`. Return the last states [rows, width], and the cache.
 
         `mask` [rows, cached + new] is 0 on the left padding.
         """
         inputs = {**self._inputs(ids), "attention_mask": mask, self._cache_name: cache}
-        if self._takes_positions:
-            inputs["position_ids"] = (mask.cumsum(1)[:, -ids.shape[1] :] - 1).clamp(min=0)
-        output = self.model(**inputs, use_cache=True)
-        return output.last_hidden_state[:, -1], _cache_of(output)
+        output = self.model(**inputs, **{"position_ids": positions} if self._takes_positions else {}, use_cache=True)
+        return output.last_hidden_state[:, -1], next((output[name] for name in CACHE_NAMES if name in output), None)
+
+    def probe_rows(self) -> list[list[int]]:
+        """Return rows to check fast paths on: the first two have the same length, and all begin alike."""
+        vocabulary, generator = self.model.get_input_embeddings().weight.shape[0], torch.Generator().manual_seed(0)
+        start, *ends = (torch.randint(vocabulary, (size,), generator=generator).tolist() for size in (2, 3, 4))
+        return [[*start, 0, *ends[0]], [*start, 0, *((id_ + 1) % vocabulary for id_ in ends[0])], [*start, 1, *ends[1]]]
+
+    @torch.no_grad()
+    def try_fast_paths(self) -> FastPaths:
+        """Turn on those that give this model's own results."""
+        config = self.model.config
+        earlier, packing = config._attn_implementation, self._why_not_packed()
+        if packing is None:
+            config._attn_implementation = attention.NAME
+            packing = checked(self._has_only_attention)
+        if packing is True:
+            packing = checked(self._packing_is_exact)
+        self.packs = packing is True
+        if not self.packs:
+            config._attn_implementation = earlier
+        return {"packed_rows": packing, "varlen_attention": self._try_varlen() if self.packs else packing}
+
+    def _why_not_packed(self) -> Status | None:
+        if not self.placement.kernels:
+            return TURNED_OFF
+        if not (self._takes_positions and self.model.is_backend_compatible()):
+            return f"{self.model.config.model_type} computes attention in its own way"
+        if (name := self.model.config._attn_implementation) not in ("sdpa", attention.NAME):
+            return f"the model uses {name} attention, and not sdpa"
+        return None
+
+    def _has_only_attention(self) -> bool:
+        """Record each block's attention, and compare its window with that in transformers' own cache.
+
+        A short probe would not notice a window that the model applies only through its mask, or a recurrent state.
+        """
+        self.feed_tree(recorder := _Recorder(Tree([[0, 1]]), self.device))
+        self.attention_shapes, ids = recorder.shapes, upload([[0]], self.device)
+        cache = self.step(ids, torch.ones_like(ids), ids, None)[1]
+        kinds = {type(layer) for layer in cache.layers} if type(cache) is DynamicCache else {type(cache)}
+        if not kinds <= {DynamicLayer, DynamicSlidingWindowLayer}:
+            raise NotImplementedError("the model keeps another state than keys and values")
+        windows = {number: getattr(layer, "sliding_window", None) for number, layer in enumerate(cache.layers)}
+        if windows != {number: shape.window for number, shape in recorder.shapes.items()}:
+            raise NotImplementedError("the model limits attention through its mask")
+        return True
+
+    def _packing_is_exact(self) -> bool:
+        """Try the last probe row after each of the others, since a model that mixes rows up does so silently."""
+        *others, row = self.probe_rows()
+        first, second = (hidden[places[1]] for hidden, places in (self._packed([other, row]) for other in others))
+        is_apart = (first - second).abs().max() <= 1e-5 * first.abs().max()
+        return bool(is_apart) and is_close(first, self._padded([row])[0], self.is_float32)
+
+    def _try_varlen(self) -> Status:
+        if self.device.type != "cuda":
+            return "it needs CUDA"
+        if self.is_float32:
+            return "flash attention needs bf16 or fp16"
+        tree = Tree(self.probe_rows())
+
+        def results(shape: AttentionShape, varlen: bool) -> Tensor:
+            widths = (2 * shape.heads, shape.key_width), *((shape.heads, width) for width in shape[1:3])
+            generator = torch.Generator().manual_seed(0)
+            inputs = [torch.randn(1, heads, len(tree.ids), width, generator=generator) for heads, width in widths]
+            query, key, value = (x.to(self.device, shape.dtype).requires_grad_() for x in inputs)
+            with torch.enable_grad():
+                output = TreeLayout(tree, self.device, varlen).attend(
+                    Call(0, query, key, value, 0.1, shape.window and 3)
+                )
+                grads = torch.autograd.grad(output.square().sum(), (query, key, value))
+            return torch.cat([x.flatten() for x in (output, *grads)])
+
+        shapes = {*self.attention_shapes.values()}
+        status = checked(lambda: all(is_close(results(x, True), results(x, False), False) for x in shapes))
+        self.varlen = status is True
+        return status
 
     def _inputs(self, ids: Tensor) -> dict[str, Tensor]:
         # peft's own forward pass would drop the positions, and put the soft prompt before every cached step.
@@ -110,31 +188,26 @@ class Backbone:
         soft = self.prefix(ids.clamp(max=-1) + self.prefix.num_embeddings).to(words.dtype)
         return {"inputs_embeds": soft.where(ids[..., None] < 0, words)}
 
-    def _as_tree(self, rows: Rows) -> Tensor:
-        tree = Tree(rows, self.model.device)
-        places = torch.tensor([place for row in tree.places for place in row], device=tree.device)
-        return self.feed(tree)[0].index_select(0, places)  # Plain indexing adds gradients up in no fixed order.
+    def _packed(self, rows: Rows) -> tuple[Tensor, Rows]:
+        """Return hidden states [tokens, width], and where in them each row's tokens are."""
+        tree = Tree(rows)
+        return self.feed_tree(TreeLayout(tree, self.device, self.varlen)), tree.places
 
-    def _end_to_end(self, rows: Rows) -> Tensor:
-        # transformers keeps sequences apart where positions restart, but only with no mask and no cache.
-        ids = torch.tensor([[token for row in rows for token in row]], device=self.model.device)
-        positions = torch.cat([torch.arange(len(row)) for row in rows])[None].to(ids.device)
-        return self.model(**self._inputs(ids), position_ids=positions, use_cache=False).last_hidden_state[0]
-
-    def _padded(self, rows: Rows) -> Tensor:
+    def _padded(self, rows: Rows) -> tuple[Tensor, Rows]:
         # Padding on the right needs no mask: no real token looks that way.
-        ids = pad_sequence([torch.tensor(list(row)) for row in rows], batch_first=True).to(self.model.device)
+        ids = upload(pad_sequence([torch.tensor(list(row)) for row in rows], batch_first=True), self.device)
         hidden = self.model(**self._inputs(ids), use_cache=False).last_hidden_state
-        return torch.cat([states[: len(row)] for states, row in zip(hidden, rows, strict=True)])
-
-    def _is_exact(self, hidden: Callable[[Rows], Tensor], rows: Rows) -> bool:
-        """Try the last of three rows after each of the others, since a model that mixes rows up does so silently."""
-        *others, row = rows
-        alone = self._padded([row]).float()
-        first, second = (hidden([other, row])[-len(row) :].float() for other in others)
-        size = alone.abs().max()
-        return bool((first - second).abs().max() <= 1e-6 * size and (first - alone).abs().max() <= 0.05 * size)
+        return hidden.flatten(0, 1), [range(n * ids.shape[1], (n + 1) * ids.shape[1]) for n in range(len(rows))]
 
 
-def _cache_of(output: Any) -> Any:
-    return next((output[name] for name in CACHE_NAMES if name in output), None)
+class _Recorder(TreeLayout):
+    def __init__(self, tree: Tree, device: torch.device) -> None:
+        super().__init__(tree, device)
+        self.shapes: dict[int, AttentionShape] = {}
+
+    def attend(self, call: Call) -> Tensor:
+        if call.layer in self.shapes:
+            raise NotImplementedError("a block of the model attends twice")
+        sizes = call.key.shape[1], call.key.shape[3], call.value.shape[3]
+        self.shapes[call.layer] = AttentionShape(*sizes, call.key.dtype, call.window)
+        return super().attend(call)

@@ -1,6 +1,9 @@
 """The critic: a value head, over the policy's hidden states or those of a backbone of its own."""
 
+from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -11,9 +14,12 @@ from ppo_lightning.errors import UserError
 from ppo_lightning.models.adapters import add_lora
 from ppo_lightning.models.backbone import Backbone
 from ppo_lightning.models.loading import Placement
+from ppo_lightning.models.micro_batches import score_in_micro_batches
+from ppo_lightning.models.policy import Policy
 from ppo_lightning.models.scorer import RewardCard, is_encoder, load_backbone, load_scorer, state_width
 from ppo_lightning.pretrained import Source
 from ppo_lightning.rl.moments import RunningMoments
+from ppo_lightning.sequences import Tokens
 
 BIAS_GAIN = 4.0
 """The bias is one weight with the reward's whole mean to learn, so it moves faster than the others."""
@@ -51,34 +57,68 @@ class RewardValueHead(ValueHead):
         return super().forward(hidden) + (hidden.float() * self.score).sum(1) + self.offset
 
 
-class CriticBackbone(nn.Module):
-    """A separate critic below its head."""
+class Critic(nn.Module):
+    """Values each token in the spans of sequences, from the state that the token is predicted from."""
 
-    def __init__(self, model: PreTrainedModel, adapter: AdapterSettings, placement: Placement) -> None:
+    def __init__(self, head: ValueHead, backbone: Backbone, model: PreTrainedModel | None = None) -> None:
+        """A separate critic has a `model` of its own. A shared one reads the policy's `backbone`."""
         super().__init__()
-        self.model, self.adapter = model, "none" if isinstance(adapter, NoAdapter) else "lora"
-        if isinstance(adapter, NoAdapter):
-            placement.unfreeze(model)
-        else:
-            add_lora(model, adapter if isinstance(adapter, LoraSettings) else LoraSettings(), task=None)
-        self.backbone = Backbone(model.eval(), placement.max_tokens)
-        self.width = state_width(model)
+        self.head, self.backbone, self.model = head, backbone, model
+
+    @property
+    def is_shared(self) -> bool:
+        return self.model is None
+
+    def forward(self, sequences: Sequence[Tokens], policy_states: Tensor | None = None) -> Tensor:
+        """Value one micro-batch: [tokens]. Given the policy's hidden states, a shared critic makes no pass."""
+        has_states = self.is_shared and policy_states is not None
+        return self.head(policy_states if has_states else self.backbone.states(sequences))
+
+    def values(self, sequences: Sequence[Tokens]) -> Tensor:
+        """Value any number of sequences, without gradients: [tokens]."""
+        return score_in_micro_batches(sequences, self.backbone.micro_batches, self, self.backbone.placement.budget)
+
+    @torch.no_grad()
+    def calibrate(self, sequences: Sequence[Tokens]) -> None:
+        """Have the head standardise hidden states by those of `sequences`."""
+
+        def measure() -> RunningMoments:
+            moments = deepcopy(self.head.moments)
+            for rows in self.backbone.micro_batches(sequences):
+                moments.update(self.backbone.states([sequences[row] for row in rows]).float())
+            return moments
+
+        budget = self.backbone.placement.budget
+        shrink = partial(budget.halve_tokens, [len(row.ids) for row in sequences])
+        self.head.moments.load_state_dict(budget.retrying("scoring", measure, shrink).state_dict())
+
+
+def shared_critic(policy: Policy, placement: Placement) -> Critic:
+    return placement.shard(Critic(ValueHead(policy.width).to(placement.device), policy.backbone))
 
 
 def load_critic(
     source: Source, policy: Source, adapter: AdapterSettings, placement: Placement, longest: int | None
-) -> tuple[CriticBackbone, ValueHead]:
+) -> Critic:
     """Return a separate critic for sequences of up to `longest` tokens. A reward model brings its head."""
     if source.soft_tokens:
         source = replace(source, adapter=None, soft_tokens=0)
     _check_suits(source, policy, longest)
-    card = RewardCard.read(source)
+    card, head = RewardCard.read(source), None
     if card and card.head == "linear":
         classifier = load_scorer(source, card, placement).model
         model, head = classifier.base_model, RewardValueHead(classifier.score.weight[0], card)
-        return CriticBackbone(model, adapter, placement), head.to(placement.device)
-    backbone = CriticBackbone(load_backbone(source, placement), adapter, placement)
-    return backbone, ValueHead(backbone.width).to(placement.device)
+    else:
+        model = load_backbone(source, placement)
+    if isinstance(adapter, NoAdapter):
+        placement.unfreeze(model)
+    else:
+        add_lora(model, adapter if isinstance(adapter, LoraSettings) else LoraSettings(), task=None)
+    value_head = (head or ValueHead(state_width(model))).to(placement.device)
+    critic = placement.shard(Critic(value_head, Backbone(model.eval(), placement), model))
+    with placement.unsharded(), placement.autocast():
+        critic.backbone.try_fast_paths()
+    return critic
 
 
 def _check_suits(source: Source, policy: Source, longest: int | None) -> None:

@@ -13,8 +13,8 @@ from ppo_lightning.models.policy import Policy
 from ppo_lightning.models.scorer import HEAD_FILE, RewardCard, Scorer
 
 
-def export_policy(policy: Policy, formatter: Formatter, folder: Path, merged: bool | None) -> None:
-    """Write the policy without its value head. Unless told, an adapter stays one. Merging changes `policy`."""
+def export_policy(policy: Policy, formatter: Formatter, folder: Path, merged: bool) -> None:
+    """Write the policy with its tokenizer. Merging changes `policy`."""
     # The checkpoint's own generation defaults, such as top-k, were not trained under and may not even be valid.
     eos_ids = sorted(formatter.eos_ids(policy.eos_ids))
     policy.lm.generation_config = GenerationConfig(
@@ -36,9 +36,9 @@ def export_scorer(scorer: Scorer, formatter: Formatter, folder: Path, merged: bo
     RewardCard(head, scorer.mean.item(), scorer.std.item(), asdict(formatter.format)).write(folder)
 
 
-def _write(model: PreTrainedModel | PeftModel, formatter: Formatter, folder: Path, merged: bool | None) -> None:
+def _write(model: PreTrainedModel | PeftModel, formatter: Formatter, folder: Path, merged: bool) -> None:
     if not isinstance(model, PeftModel):
-        if merged is False:
+        if not merged:
             raise UserError("This run trained no adapter, so there is none to export. Set merged=true.")
         model.save_pretrained(folder)
     elif merged and model.active_peft_config.is_prompt_learning:

@@ -5,7 +5,7 @@ import mmap
 from contextlib import AbstractContextManager, nullcontext
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import psutil
 import torch
@@ -13,10 +13,12 @@ from torch import nn
 from torch.utils.serialization import config as serialization
 from transformers import AutoModel, PreTrainedModel
 
+from ppo_lightning.budget import Budget
 from ppo_lightning.config.groups import HardwareSettings, ModelSettings, Quantization
 from ppo_lightning.errors import UserError
+from ppo_lightning.fast_paths import TURNED_OFF, FastPaths
 from ppo_lightning.kernels.fused import fuse_layers
-from ppo_lightning.kernels.matmul import route_linear_layers
+from ppo_lightning.kernels.matmul import try_routing
 from ppo_lightning.models.quantization import BYTES, keep_trainable, quantization_config
 from ppo_lightning.models.sharding import Shards
 from ppo_lightning.pretrained import Source
@@ -30,14 +32,22 @@ TRAINING_BYTES = 16
 """For each trained weight: itself, its gradient and AdamW's two averages, in float32."""
 
 
+LOWER_PRECISIONS = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
+USUAL_ROWS = 64
+
+
 @dataclass(frozen=True)
 class Placement:
     """Where and how a model runs."""
 
     device: torch.device
     dtype: torch.dtype
-    max_tokens: int
+    budget: Budget
     quantization: Quantization = None
+    autocast_dtype: torch.dtype | None = None
+    """That of mixed precision, if the model runs under it."""
+    kernels: bool = True
+    compile: Literal["auto", True, False] = "auto"
     ranks: Ranks = field(default_factory=Ranks)
     shards: Shards | None = None
     shard_rewards_from: float = 0
@@ -48,13 +58,19 @@ class Placement:
     def choose(
         cls, model: ModelSettings, hardware: HardwareSettings, device: torch.device, precision: str
     ) -> "Placement":
+        """Return a placement without autocast, and with the usual budgets for those that the user has not set."""
         if model.dtype != "auto":
             dtype = getattr(torch, model.dtype)
-        elif device.type == "cpu":
-            dtype = torch.float32
         else:
-            dtype = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}.get(precision, torch.float32)
-        return cls(device, dtype, hardware.max_tokens or (1024 if device.type == "cpu" else 4096), model.quantization)
+            dtype = torch.float32 if device.type == "cpu" else LOWER_PRECISIONS.get(precision, torch.float32)
+        max_tokens = hardware.max_tokens or (1024 if device.type == "cpu" else 4096)
+        budget = Budget(max_tokens, hardware.max_rows or USUAL_ROWS, bool(hardware.activation_checkpointing))
+        return cls(device, dtype, budget, model.quantization, kernels=hardware.kernels, compile=hardware.compile)
+
+    def autocast(self, enabled: bool = True) -> torch.autocast:
+        """Return the context in which the model runs, whatever the caller's is."""
+        enabled = enabled and self.autocast_dtype is not None
+        return torch.autocast(self.device.type, self.autocast_dtype, enabled=enabled, cache_enabled=False)
 
     def quantized(self, quantization: Quantization) -> "Placement":
         """Return the same placement for another model, which has its own quantization or none."""
@@ -65,7 +81,7 @@ class Placement:
         is_sharded = (
             self.shards and not quantization and source.meta_model().num_parameters() >= self.shard_rewards_from
         )
-        return replace(self, quantization=quantization, shards=self.shards if is_sharded else None)
+        return replace(self, quantization=quantization, autocast_dtype=None, shards=self.shards if is_sharded else None)
 
     def shard(self, module: Module) -> Module:
         """Finish the loading of a module that has all its parts."""
@@ -87,7 +103,11 @@ class Placement:
     def memory(self) -> int:
         if self.device.type == "cuda":
             return torch.cuda.get_device_properties(self.device).total_memory
-        return psutil.virtual_memory().total
+        return torch.mps.recommended_max_memory() if self.device.type == "mps" else psutil.virtual_memory().total
+
+    @property
+    def device_name(self) -> str:
+        return torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else self.device.type
 
 
 def load_weights(
@@ -104,10 +124,20 @@ def load_weights(
         model, new_weights = _read(auto_class, source, unrounded, tuned, merges and bool(source.adapter), options)
     for weight in model.parameters():
         weight.frozen_dtype = placement.dtype
-    fuse_layers(model)
     keep_trainable(model)
-    route_linear_layers(model, transpose=not (tuned or placement.shards or placement.for_export))
+    if placement.device.type == "cuda":
+        # cuDNN's attention builds a graph for each new shape, and under a mask has given NaN gradients.
+        torch.backends.cuda.enable_cudnn_sdp(False)
+    model.fast_paths = model.base_model.fast_paths = _apply_kernels(model, placement, stays_frozen=not tuned)
     return model.eval(), new_weights
+
+
+def _apply_kernels(model: PreTrainedModel, placement: Placement, stays_frozen: bool) -> FastPaths:
+    if not placement.kernels:
+        return {"fused_layers": TURNED_OFF, "cpu_matmul": TURNED_OFF}
+    transpose = stays_frozen and not (placement.shards or placement.for_export)
+    routing = try_routing(model, transpose) if placement.device.type == "cpu" else "it is for CPUs"
+    return {"fused_layers": fuse_layers(model), "cpu_matmul": routing}
 
 
 def _read(

@@ -1,8 +1,6 @@
-"""The policy: a causal language model that scores and samples, with its value head and its reference."""
+"""The policy: a causal language model that scores spans of sequences."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from copy import deepcopy
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,9 +9,11 @@ from peft import PeftModel
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
-from ppo_lightning.blocks import checkpoint_activations
 from ppo_lightning.config.groups import AdapterSettings, LoraSettings, NoAdapter, PromptSettings
 from ppo_lightning.errors import UserError
+from ppo_lightning.fast_paths import TURNED_OFF, FastPaths
+from ppo_lightning.kernels.logprobs import spare_a_dense_gradient
+from ppo_lightning.kernels.lora import fuse_lora
 from ppo_lightning.models.adapters import (
     add_lora,
     continue_lora,
@@ -23,36 +23,34 @@ from ppo_lightning.models.adapters import (
     with_soft_prompt,
 )
 from ppo_lightning.models.backbone import Backbone
-from ppo_lightning.models.critic import CriticBackbone, ValueHead
-from ppo_lightning.models.head import Head, spare_a_dense_gradient
+from ppo_lightning.models.head import Head
 from ppo_lightning.models.loading import Placement, load_weights
-from ppo_lightning.models.quantization import is_quantized
+from ppo_lightning.models.micro_batches import score_in_micro_batches
 from ppo_lightning.pretrained import Source
 from ppo_lightning.sequences import Tokens
+from ppo_lightning.transfers import upload
 
 
-class TokenScores(NamedTuple):
-    """For each token in the sequences' spans, in order. All tensors are float32 [tokens]."""
+class PolicyScores(NamedTuple):
+    """For each token in the sequences' spans, in order."""
 
     logprobs: Tensor
-    values: Tensor
-    """0 without a value head."""
+    """float32 [tokens]"""
     entropy: Tensor
-    """0 unless asked for."""
+    """float32 [tokens], and 0 unless asked for."""
+    states: Tensor
+    """The hidden states that the tokens are predicted from, [tokens, width]."""
 
 
 class Policy(nn.Module):
     def __init__(self, model: PreTrainedModel | PeftModel, source: Source, placement: Placement) -> None:
         super().__init__()
         self.model, self.device = model.eval(), placement.device
-        self.value_head: ValueHead | None = None
-        self.critic: CriticBackbone | None = None
-        """What the value head reads, unless that is the policy's own hidden states."""
-        self.frozen_copy: Policy | None = None
-        self.frozen_prefix: nn.Embedding | None = None
-        self.backbone, self.head = Backbone(self.lm, placement.max_tokens), Head(self.lm)
+        self.backbone, self.head = Backbone(self.lm, placement), Head(self.lm, placement)
         self.eos_ids, self.context = source.eos_ids(), source.context()
         self.width: int = self.head.layer.in_features
+        self.fast_paths: FastPaths = dict(self.lm.fast_paths)
+        self.fast_paths["fused_lora"] = fuse_lora(model) if placement.kernels else TURNED_OFF
         if isinstance(model, PeftModel) and model.active_peft_config.is_prompt_learning:
             self.backbone.prefix = soft_prompt(model)
             self.context = replace(source, soft_tokens=self.backbone.prefix.num_embeddings).context()
@@ -61,117 +59,32 @@ class Policy(nn.Module):
     def lm(self) -> PreTrainedModel:
         return self.model.get_base_model() if isinstance(self.model, PeftModel) else self.model
 
-    @property
-    def is_float32(self) -> bool:
-        """Whether all of a pass is float32, in which cached decoding and a full pass agree."""
-        is_rounded = is_quantized(self.lm) or torch.is_autocast_enabled(self.device.type)
-        return self.backbone.model.dtype == torch.float32 and not is_rounded
-
-    def forward(
-        self,
-        sequences: Sequence[Tokens],
-        temperature: float = 1.0,
-        entropy: bool = False,
-        reference: bool = False,
-        valued: bool = True,
-    ) -> TokenScores:
-        """Score the sequences' spans, one micro-batch at a time, under the policy or its `reference`."""
-        if not reference:
-            return TokenScores(
-                *self._by_micro_batch(sequences, lambda rows: self._score(rows, temperature, entropy, valued))
-            )
-        with torch.no_grad(), self.as_reference() as policy:
-            return TokenScores(
-                *policy._by_micro_batch(sequences, lambda rows: policy._score(rows, temperature, valued=False))
-            )
-
-    def separate_values(self, sequences: Sequence[Tokens]) -> Tensor:
-        """Return a separate critic's values alone, [tokens]."""
-        return self._by_micro_batch(sequences, lambda rows: self._values(self._critic_backbone.states(rows))[None])[0]
-
-    def micro_batches(self, sequences: Sequence[Tokens]) -> list[list[int]]:
-        """Return the rows that go through together, in groups that suit a separate critic too."""
-        groups = self.backbone.micro_batches(sequences)
-        if self.critic is None:
-            return groups
-        parts = ((rows, self.critic.backbone.micro_batches([sequences[row] for row in rows])) for rows in groups)
-        return [[rows[row] for row in part] for rows, own in parts for part in own]
-
-    def predict(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the next token's logits [rows, vocabulary] and a shared critic's values [rows]."""
-        return self.head.logits(hidden), self._values(hidden, valued=self.critic is None)
-
-    @contextmanager
-    def as_reference(self) -> Iterator["Policy"]:
-        """Yield the policy as it was when training began, or without the adapter that training added."""
-        if self.frozen_copy is not None:
-            yield self.frozen_copy
-        elif (prefix := self.backbone.prefix) is not None:
-            self.backbone.prefix = self.frozen_prefix
-            try:
-                yield self
-            finally:
-                self.backbone.prefix = prefix
-        elif "reference" in self.model.peft_config:
-            self.model.set_adapter("reference", inference_mode=True)
-            try:
-                yield self
-            finally:
-                self.model.set_adapter("default")
-        else:
-            with self.model.disable_adapter():
-                yield self
-
-    def checkpoint_activations(self) -> None:
-        checkpoint_activations(self.lm)
-        if self.critic is not None:
-            checkpoint_activations(self.critic.model)
-
-    @torch.no_grad()
-    def calibrate_value_head(self, sequences: Sequence[Tokens]) -> None:
-        assert self.value_head is not None
-        for rows in self.micro_batches(sequences):
-            self.value_head.moments.update(self._critic_backbone.states([sequences[row] for row in rows]).float())
-
-    @property
-    def _critic_backbone(self) -> Backbone:
-        return self.backbone if self.critic is None else self.critic.backbone
-
-    def _by_micro_batch(self, sequences: Sequence[Tokens], score: Callable[[list[Tokens]], Tensor]) -> Tensor:
-        """Return the results of `score`, each [measures, tokens], joined in the order of `sequences`."""
-        scored: dict[int, Tensor] = {}
-        for rows in self.micro_batches(sequences):
-            scores = score([sequences[row] for row in rows])
-            scored |= zip(rows, scores.split([sequences[row].targets for row in rows], dim=1), strict=True)
-        return torch.cat([scored[row] for row in range(len(sequences))], dim=1)
-
-    def _score(self, sequences: list[Tokens], temperature: float, entropy: bool = False, valued: bool = True) -> Tensor:
+    def forward(self, sequences: Sequence[Tokens], temperature: float = 1.0, entropy: bool = False) -> PolicyScores:
+        """Score one micro-batch, in one pass."""
         weight = self.head.late_weight()  # Before the embeddings are looked up.
-        hidden = self.backbone.states(sequences)
-        targets = torch.tensor([id_ for sequence in sequences for id_ in sequence.target_ids], device=self.device)
+        states = self.backbone.states(sequences)
+        targets = upload([id_ for sequence in sequences for id_ in sequence.target_ids], self.device)
+        kept = [tokens for sequence in sequences for tokens in sequence.kept or ()] or None
         if entropy:
-            logprobs, entropies = self.head.logprobs_and_entropy(hidden, targets, temperature)
-        else:
-            logprobs = self.head.logprobs(hidden, weight, targets, temperature)
-            entropies = torch.zeros_like(logprobs)
-        if valued and self.critic is not None:
-            hidden = self.critic.backbone.states(sequences)
-        return torch.stack([logprobs, self._values(hidden, valued), entropies])
+            return PolicyScores(*self.head.logprobs_and_entropy(states, targets, temperature, kept), states)
+        logprobs = self.head.logprobs(states, weight, targets, temperature, kept)
+        return PolicyScores(logprobs, torch.zeros_like(logprobs), states)
 
-    def _values(self, hidden: Tensor, valued: bool = True) -> Tensor:
-        if self.value_head is None or not valued:
-            return torch.zeros(len(hidden), device=hidden.device)
-        return self.value_head(hidden)
+    def logprobs(self, sequences: Sequence[Tokens], temperature: float = 1.0) -> Tensor:
+        """Score any number of sequences, without gradients: [tokens]."""
+        plan, budget = self.backbone.micro_batches, self.backbone.placement.budget
+        return score_in_micro_batches(sequences, plan, lambda rows: self(rows, temperature).logprobs, budget)
 
     @torch.no_grad()
     def probe(self, source: Source) -> None:
         """Find out which fast paths suit, and make sure that the head by hand gives the model's own logits."""
-        for part in (self, self.critic, self.frozen_copy):
-            if part is not None:
-                part.backbone.try_fast_paths()
+        self.fast_paths |= self.backbone.try_fast_paths()
         hidden = self.backbone.hidden([[0, 1]])
-        own = self.lm(input_ids=torch.tensor([[0, 1]], device=self.device), use_cache=False).logits[0].float()
-        if (self.head.logits(hidden) - own).abs().max() > 0.02 * own.abs().max():
+        self.fast_paths["fused_head"] = self.head.try_fusing(hidden)
+        own = self.lm(input_ids=upload([[0, 1]], self.device), use_cache=False).logits[0].float()
+        if (self.head.logits(hidden) - own).abs().max() > (
+            0.02 if self.backbone.is_float32 else 0.05
+        ) * own.abs().max():
             raise UserError(
                 f"{source.key}={source.top} changes its logits in a way that the scoring pass does not know "
                 f"({self.lm.config.model_type}), so it would be trained wrongly. Use another architecture."
@@ -180,37 +93,24 @@ class Policy(nn.Module):
 
 def load_policy(source: Source, placement: Placement, adapter: AdapterSettings | None = None) -> Policy:
     """Return a policy to train with `adapter` or, without one, only to run."""
-    return _finish(Policy(_load(source, placement, adapter), source, placement), source, placement)
+    return placed_policy(load_language_model(source, placement, adapter), source, placement)
 
 
-def load_ppo_policy(
-    source: Source, placement: Placement, adapter: AdapterSettings, critic: Callable[[Policy], None]
-) -> Policy:
-    """Return a policy with its reference. `critic` gives it a value head and a backbone for that, if it needs them."""
-    policy = Policy(model := _load(source, placement, adapter), source, placement)
-    if isinstance(adapter, NoAdapter):
-        policy.frozen_copy = Policy(_merged(source, placement).requires_grad_(False), source, placement)
-    elif source.soft_tokens:
-        policy.frozen_prefix = deepcopy(soft_prompt(model)).requires_grad_(False)
-    elif source.adapter:
-        model.load_adapter(source.adapter, "reference", torch_device="cpu")
-        model.set_adapter("default")
-    critic(policy)
-    return _finish(policy, source, placement)
-
-
-def _finish(policy: Policy, source: Source, placement: Placement) -> Policy:
-    placement.shard(policy)
+def placed_policy(model: PreTrainedModel | PeftModel, source: Source, placement: Placement) -> Policy:
+    """Return the policy of a model that has all its adapters, sharded if it is to be, and with its fast paths on."""
+    policy = placement.shard(Policy(model, source, placement))
     if not placement.for_export:
-        with placement.unsharded():
+        with placement.unsharded(), placement.autocast():
             policy.probe(source)
     return policy
 
 
-def _load(source: Source, placement: Placement, adapter: AdapterSettings | None) -> PreTrainedModel | PeftModel:
+def load_language_model(
+    source: Source, placement: Placement, adapter: AdapterSettings | None
+) -> PreTrainedModel | PeftModel:
     if isinstance(adapter, NoAdapter):
-        model = placement.unfreeze(_merged(source, placement, tuned=True))
-        if placement.device.type == "cpu" and not placement.shards:
+        model = placement.unfreeze(load_merged(source, placement, tuned=True))
+        if placement.device.type == "cpu" and placement.kernels and not placement.shards:
             spare_a_dense_gradient(model)
         return model
     model = _language_model(source, placement)
@@ -222,7 +122,7 @@ def _load(source: Source, placement: Placement, adapter: AdapterSettings | None)
     return (load_adapter(model, source) if source.adapter else model).requires_grad_(False)
 
 
-def _merged(source: Source, placement: Placement, tuned: bool = False) -> PreTrainedModel:
+def load_merged(source: Source, placement: Placement, tuned: bool = False) -> PreTrainedModel:
     return merge_adapter(_language_model(source, placement, tuned=tuned, merges=True), source)
 
 

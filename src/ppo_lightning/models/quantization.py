@@ -10,7 +10,8 @@ from transformers.pytorch_utils import Conv1D
 from ppo_lightning.blocks import blocks
 from ppo_lightning.errors import require_extra
 
-BYTES = {"int8": 1.0, "nf4": 0.5}
+BYTES = {"int8": 1.0, "nf4": 0.5625}
+"""For each weight. nf4 keeps a float32 scale for every 64."""
 
 
 def quantization_config(kind: str, meta_model: PreTrainedModel, dtype: torch.dtype) -> BitsAndBytesConfig:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +15,15 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModel, AutoModelForSequenceClassification, PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
+from ppo_lightning.budget import Budget
 from ppo_lightning.config.groups import AdapterSettings, LoraSettings
 from ppo_lightning.errors import UserError
+from ppo_lightning.fast_paths import Status, checked, is_close
 from ppo_lightning.models.adapters import add_lora, merge_adapter
 from ppo_lightning.models.loading import Placement, load_weights
 from ppo_lightning.pretrained import Source
 from ppo_lightning.sequences import PASS_COST, Rows, padded_groups
+from ppo_lightning.transfers import upload
 
 CARD_FILE = "reward_model.json"
 HEAD_FILE = "head.safetensors"
@@ -55,22 +59,45 @@ class Scorer(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, model: PreTrainedModel | PeftModel, max_tokens: int, head: nn.Module | None = None) -> None:
+    def __init__(self, model: PreTrainedModel | PeftModel, budget: Budget, head: nn.Module | None = None) -> None:
         super().__init__()
-        self.model, self.head, self.max_tokens = model, head, max_tokens
+        self.model, self.head, self.budget = model, head, budget
+        self.needs_mask = True
         self.register_buffer("mean", torch.zeros(()))
         self.register_buffer("std", torch.ones(()))
 
     def micro_batches(self, lengths: Sequence[int]) -> list[list[int]]:
-        return padded_groups(lengths, self.max_tokens, PASS_COST)
+        return padded_groups(lengths, self.budget.max_tokens, PASS_COST)
 
     def forward(self, rows: Rows, segments: Rows | None = None, one_pass: bool = False) -> Tensor:
         """Return float32 outputs, [rows, labels], from passes of like lengths. `segments` are a pair's token types."""
-        groups = [[*range(len(rows))]] if one_pass else self.micro_batches([len(row) for row in rows])
-        outputs = torch.cat(
-            [self._outputs([rows[i] for i in group], segments and [segments[i] for i in group]) for group in groups]
-        )
-        return outputs[torch.tensor([index for group in groups for index in group]).argsort()].float()
+        lengths = [len(row) for row in rows]
+
+        def score() -> Tensor:
+            groups = [[*range(len(rows))]] if one_pass else self.micro_batches(lengths)
+            outputs = torch.cat(
+                [self._outputs([rows[i] for i in own], segments and [segments[i] for i in own]) for own in groups]
+            )
+            order = torch.tensor([index for group in groups for index in group]).argsort()
+            return outputs[upload(order, outputs.device)].float()
+
+        if torch.is_grad_enabled():
+            return score()  # An update repeats itself as a whole.
+        return self.budget.retrying("scoring", score, partial(self.budget.halve_tokens, lengths))
+
+    @torch.no_grad()
+    def try_without_mask(self) -> Status:
+        """Leave the padding unmasked from now on, if no token looks ahead at it. A mask rules out flash attention."""
+        if is_encoder(config := self.model.config) or config.is_encoder_decoder:
+            return "the model is not causal"
+        backbone = (self.model.get_base_model() if isinstance(self.model, PeftModel) else self.model).base_model
+
+        def first_state(second_token: int) -> Tensor:
+            return backbone(input_ids=upload([[1, second_token]], self.model.device)).last_hidden_state[0, 0]
+
+        status = checked(lambda: is_close(first_state(0), first_state(1), is_float32=True))
+        self.needs_mask = status is not True
+        return status
 
     def _outputs(self, rows: Rows, segments: Rows | None) -> Tensor:
         config, device = self.model.config.get_text_config(), self.model.device
@@ -78,24 +105,28 @@ class Scorer(nn.Module):
         # A causal classifier reads the last token that is not its pad. With no pad, that must be each row's last.
         pad = min(set(range(len(rows) + 1)) - {row[-1] for row in rows}) if stated_pad is None else stated_pad
         ids, types = _padded(rows, pad, device), {"token_type_ids": _padded(segments, 0, device)} if segments else {}
-        lengths = torch.tensor([len(row) for row in rows], device=device)
+        lengths = upload([len(row) for row in rows], device)
         mask = (torch.arange(ids.shape[1], device=device) < lengths[:, None]).long()
         config.pad_token_id = pad
-        output = self.model(input_ids=ids, attention_mask=mask, **types)
-        config.pad_token_id = stated_pad
+        try:
+            output = self.model(
+                input_ids=ids, attention_mask=mask if self.needs_mask else torch.ones_like(mask), **types
+            )
+        finally:
+            config.pad_token_id = stated_pad
         if self.head is None:
             return output.logits
         hidden = output.last_hidden_state.float()
         if is_encoder(config):
             return self.head((hidden * mask[..., None]).sum(1) / lengths[:, None])
-        return self.head(hidden[torch.arange(len(rows)), lengths - 1])
+        return self.head(hidden[torch.arange(len(rows), device=device), lengths - 1])
 
 
 def new_scorer(source: Source, adapter: AdapterSettings, head: str, placement: Placement, pad: int | None) -> Scorer:
     """Return a reward model to train, with one output, on the backbone of `source`."""
     if head == "mlp":
         model = load_backbone(source, placement).requires_grad_(False)
-        return Scorer(model, placement.max_tokens, _two_layers(model))
+        return Scorer(model, placement.budget, _two_layers(model))
     is_lora = isinstance(adapter, LoraSettings)
     model, new_weights = _classifier(source, placement, tuned=not is_lora, num_labels=1, ignore_mismatched_sizes=True)
     if getattr(model.config, "pad_token_id", None) is None:
@@ -106,10 +137,10 @@ def new_scorer(source: Source, adapter: AdapterSettings, head: str, placement: P
         if name in new_weights and name == "score.weight":
             nn.init.zeros_(weight)
     if not isinstance(adapter, LoraSettings):
-        return Scorer(placement.unfreeze(model), placement.max_tokens)
+        return Scorer(placement.unfreeze(model), placement.budget)
     if any(".pooler." in name for name in new_weights):
         heads.append("pooler")
-    return Scorer(add_lora(model, adapter, "SEQ_CLS", heads), placement.max_tokens)
+    return Scorer(add_lora(model, adapter, "SEQ_CLS", heads), placement.budget)
 
 
 def load_scorer(source: Source, card: RewardCard | None, placement: Placement) -> Scorer:
@@ -117,7 +148,7 @@ def load_scorer(source: Source, card: RewardCard | None, placement: Placement) -
     if card and card.head == "mlp":
         head = _two_layers(model := load_backbone(source, placement))
         head.load_state_dict(load_file(str(source.file(HEAD_FILE))))
-        return Scorer(model, placement.max_tokens, head).requires_grad_(False)
+        return Scorer(model, placement.budget, head).requires_grad_(False)
     options = {"num_labels": 1, "ignore_mismatched_sizes": True} if source.adapter and _has_one_output(source) else {}
     model, new_weights = _classifier(source, placement, **options)
     if new_weights and not _adapts_classifier(source):
@@ -127,7 +158,7 @@ def load_scorer(source: Source, card: RewardCard | None, placement: Placement) -
         )
     if card and getattr(model.config, "pad_token_id", None) is None:
         model.config.pad_token_id = padding_id(source.tokenizer())
-    return Scorer(model, placement.max_tokens).requires_grad_(False)
+    return Scorer(model, placement.budget).requires_grad_(False)
 
 
 def is_encoder(config: Any) -> bool:
@@ -144,7 +175,7 @@ def padding_id(tokenizer: Any) -> int | None:
 
 
 def _padded(rows: Rows, pad: int, device: torch.device) -> Tensor:
-    return pad_sequence([torch.tensor(list(row)) for row in rows], batch_first=True, padding_value=pad).to(device)
+    return upload(pad_sequence([torch.tensor(list(row)) for row in rows], batch_first=True, padding_value=pad), device)
 
 
 def _classifier(source: Source, placement: Placement, **options: Any) -> tuple[PreTrainedModel, set[str]]:

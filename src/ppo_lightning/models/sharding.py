@@ -1,4 +1,4 @@
-"""FSDP2: spreading a model's weights over the ranks, and gathering them for passes that ranks make at their own pace."""
+"""FSDP2: spreading a model's weights over the ranks, and gathering them for passes at each rank's own pace."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -28,7 +28,9 @@ class Fluency(RewardTerm[FluencyReward]):
             raise UserError(f"reward.name={settings.name} has no BOS or EOS token to start from. Use another model.")
         self.start = starts[:1]
         with placement.unsharded():
-            self.alone = self.lm.head.logits(self.lm.backbone.states([Tokens.join(self.start, [0])]))[0].log_softmax(0)
+            self.alone = (
+                self.lm.head.logits(self.lm.backbone.states([Tokens.join(self.start, [0])]))[0].log_softmax(0).cpu()
+            )
 
     @torch.no_grad()
     def __call__(self, records: Sequence[Record]) -> list[float]:
@@ -36,7 +38,7 @@ class Fluency(RewardTerm[FluencyReward]):
         rows = [ids[: self.lm.context] for ids in self.tokenizer(texts, add_special_tokens=False).input_ids]
         # An empty completion is scored as one token, and then given 0.
         sequences = [Tokens.join(self.start, ids or self.start) for ids in rows]
-        in_order = self.lm(sequences).logprobs.split([sequence.targets for sequence in sequences])
+        in_order = self.lm.logprobs(sequences).cpu().split([sequence.targets for sequence in sequences])
         return [
             torch.sigmoid((logprobs - self.alone[ids]).mean() - self.settings.offset).item() if ids else 0.0
             for ids, logprobs in zip(rows, in_order, strict=True)

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ppo_lightning.config.groups import ModelSettings, SamplingSettings
 from ppo_lightning.config.rewards import JudgeReward
@@ -23,7 +24,9 @@ class Judge(RewardTerm[JudgeReward]):
             name=settings.name, quantization=settings.quantization, trust_remote_code=settings.trust_remote_code
         )
         sampling = SamplingSettings(max_new_tokens=settings.max_new_tokens, temperature=0)
-        client = open_chat_client(model, settings.endpoint, sampling, placement, ROWS_AT_ONCE, "reward")
+        # The judge's KV cache is not in the run's plan, so it gets a small budget of its own.
+        budget = replace(placement.budget, max_rows=min(placement.budget.max_rows, ROWS_AT_ONCE))
+        client = open_chat_client(model, settings.endpoint, sampling, replace(placement, budget=budget), "reward")
         self.grader = Grader(client, settings.rubric)
 
     def __call__(self, records: Sequence[Record]) -> list[float | None]:

@@ -21,9 +21,12 @@ def gae(rewards: Tensor, values: Tensor, lengths: Tensor, gamma: float, lam: flo
     last = lengths.cumsum(0) - 1
     next_values = values.roll(-1).index_fill(0, last, 0.0)
     advantages = rewards + gamma * next_values - values
-    for back in range(1, int(lengths.max())):
-        tokens = last[lengths > back] - back
-        advantages[tokens] += gamma * lam * advantages[tokens + 1]
+    # Each round doubles how far ahead a token's sum reaches. `carry` is the discount over that distance, and 0 where
+    # it crosses a completion's end. The rounds follow from the shape alone, so the host never waits for a device.
+    carry, reach = torch.full_like(advantages, gamma * lam).index_fill(0, last, 0.0), 1
+    while reach < len(advantages):
+        advantages = advantages + carry * advantages.roll(-reach)
+        carry, reach = carry * carry.roll(-reach), 2 * reach
     return advantages, advantages + values
 
 

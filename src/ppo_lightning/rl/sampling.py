@@ -6,6 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+WHOLE = 2.0**48
+"""A probability of 1, as an integer. Sums of integers are exact, and CUDA has no deterministic `cumsum` of floats."""
+
 
 def draw(probs: Tensor, noise: Tensor) -> Tensor:
     """Return a token [rows] for each distribution in `probs` [rows, vocabulary]. `noise` is [rows, 2], in (0, 1].
@@ -13,12 +16,37 @@ def draw(probs: Tensor, noise: Tensor) -> Tensor:
     It picks a block of the vocabulary and then a token in it. One cumulative sum over all tokens would be slower, and
     its steps so fine that rounding would change many draws.
     """
-    size = isqrt(probs.shape[1] - 1) + 1
-    blocks = pad(probs, (0, -probs.shape[1] % size)).view(len(probs), -1, size)
+    vocabulary = probs.shape[1]
+    size = isqrt(vocabulary - 1) + 1
+    blocks = pad(probs, (0, -vocabulary % size)).unflatten(1, (-1, size))
     block = _invert(blocks.sum(2), noise[:, :1])
-    return block * size + _invert(blocks[torch.arange(len(probs)), block], noise[:, 1:])
+    within = blocks.gather(1, block[:, None, None].expand(-1, 1, size))[:, 0]
+    # Only probabilities that are not finite can point past the end.
+    return (block * size + _invert(within, noise[:, 1:])).clamp(max=vocabulary - 1)
+
+
+def truncate(logits: Tensor, top_k: int | None, top_p: float | None) -> tuple[Tensor, Tensor, Tensor]:
+    """Keep the `top_k` likeliest tokens, and of those the fewest that hold `top_p` of their probability.
+
+    Return `logits` [rows, vocabulary] with minus infinity for the others, the tokens from the likeliest down
+    [rows, top_k or vocabulary], and how many of those are kept [rows].
+    """
+    values, tokens = logits.topk(min(top_k or logits.shape[1], logits.shape[1]))
+    is_kept = torch.ones_like(tokens, dtype=torch.bool)
+    if top_p is not None:
+        weights = (values.softmax(1) * WHOLE).long()
+        is_kept = weights.cumsum(1) - weights < max(int(top_p * WHOLE), 1)
+    kept = torch.full_like(logits, -torch.inf).scatter(1, tokens, values.where(is_kept, -torch.inf))
+    return kept, tokens, is_kept.sum(1)
+
+
+def entropy_of(logprobs: Tensor) -> Tensor:
+    """Return the entropy [rows] of `logprobs` [rows, vocabulary], in which impossible tokens may be minus infinity."""
+    return -(logprobs.exp() * logprobs.clamp(min=-1e4)).sum(1)
 
 
 def _invert(weights: Tensor, noise: Tensor) -> Tensor:
-    cumulative = weights.cumsum(1)
-    return (cumulative < noise * cumulative[:, -1:]).sum(1)
+    """Return the place [rows] at which the running sum of `weights` reaches the share `noise`. Its weight is not 0."""
+    cumulative = (weights / weights.sum(1, keepdim=True) * WHOLE).long().cumsum(1)
+    threshold = (noise * WHOLE).long().clamp(min=1).minimum(cumulative[:, -1:])
+    return (cumulative < threshold).sum(1)

@@ -1,51 +1,68 @@
-"""From prompts to a rollout: completions, their rewards, and how the policy and the reference score them."""
+"""From prompts to a rollout: episodes, and how the policy, the critic and the reference score them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ppo_lightning.data.examples import Prompt
+from ppo_lightning.generation.engine import Engine
 from ppo_lightning.generation.sampler import Completion, Sampler
+from ppo_lightning.models.actor_critic import ActorCritic
+from ppo_lightning.models.reference import Reference
 from ppo_lightning.ranks import Ranks
 from ppo_lightning.rewards.terms import RewardTerms, Scores
 from ppo_lightning.rl.advantages import completion_sums
+from ppo_lightning.rollout.episode import Episode
 from ppo_lightning.sequences import Tokens
 from ppo_lightning.stopwatch import Stopwatch
 
 
 @dataclass
 class Rollout:
-    """Tensors are [tokens], over all completions end to end, unless they say otherwise."""
+    """Tensors are on the host. They are [tokens], over all completions end to end, unless they say otherwise."""
 
     prompts: Sequence[Prompt]
-    completions: list[Completion]
-    sequences: list[Tokens]
-    rewards: Scores
-    sampler_logprobs: Tensor
+    episodes: list[Episode]
+    scores: Scores
+    """The reward as it was given, with its terms."""
     logprobs: Tensor
     reference_logprobs: Tensor
     values: Tensor
 
-    @property
+    @cached_property
+    def sequences(self) -> list[Tokens]:
+        return [episode.sequence for episode in self.episodes]
+
+    @cached_property
     def lengths(self) -> Tensor:
-        """[completions]"""
-        return torch.tensor([len(completion.tokens) for completion in self.completions], device=self.values.device)
+        """[episodes]"""
+        return torch.tensor([sequence.targets for sequence in self.sequences])
+
+    @property
+    def sampler_logprobs(self) -> Tensor:
+        return torch.tensor([logprob for episode in self.episodes for logprob in episode.logprobs])
+
+    @property
+    def rewards(self) -> Tensor:
+        """What PPO learns from, [episodes]."""
+        return torch.tensor([sum(episode.rewards) for episode in self.episodes])
 
     @property
     def is_truncated(self) -> Tensor:
-        """[completions]"""
-        return torch.tensor([completion.finish == "length" for completion in self.completions])
+        """[episodes]"""
+        return torch.tensor([episode.finish == "length" for episode in self.episodes])
 
-    @property
+    @cached_property
     def kl(self) -> Tensor:
-        """Nats from the reference, [completions]."""
+        """Nats from the reference, [episodes]."""
         return completion_sums(self.logprobs - self.reference_logprobs, self.lengths)
 
     def samples(self) -> list[dict[str, Any]]:
-        rows = zip(self.prompts, self.completions, self.rewards.total.tolist(), self.kl.tolist(), strict=True)
+        rows = zip(self.prompts, self.episodes, self.scores.total.tolist(), self.kl.tolist(), strict=True)
         return [
             {"prompt": prompt.record.prompt, "completion": done.text, "reward": reward, "kl": kl, "finish": done.finish}
             for prompt, done, reward, kl in rows
@@ -56,41 +73,49 @@ class Rollout:
 class Collector:
     """Every rank gets the whole rollout, so whatever is computed from it is the same on all of them."""
 
-    sampler: Sampler
+    sampler: Sampler[Engine]
+    actor_critic: ActorCritic
+    reference: Reference
     reward: RewardTerms
     minibatch_size: int
     ranks: Ranks
 
     @torch.no_grad()
-    def collect(self, prompts: Sequence[Prompt], seeds: Sequence[int], stopwatch: Stopwatch) -> Rollout:
-        policy = self.sampler.policy
+    def collect(
+        self, prompts: Sequence[Prompt], seeds: Sequence[int], group_size: int, stopwatch: Stopwatch
+    ) -> Rollout:
+        """Return an episode for each prompt. Each `group_size` of them in a row are the same prompt."""
         with stopwatch("sample"):
             completions = self.sampler.sample_on(self.ranks, [prompt.ids for prompt in prompts], seeds)
-        with stopwatch("reward"), torch.autocast(policy.device.type, enabled=False):
+        with stopwatch("reward"), torch.autocast(self.actor_critic.policy.device.type, enabled=False):
             records = [p.record._replace(ids=done.tokens) for p, done in zip(prompts, completions, strict=True)]
-            rewards = self.reward.score(records, [done.text for done in completions])
+            scores = self.reward.score(records, [done.text for done in completions])
+        episodes = [
+            Episode.of(completions[number], reward, prompts[number].record.row.where, number // group_size)
+            for number, reward in enumerate(scores.standardised.tolist())
+        ]
         with stopwatch("score"):
-            sequences = [Tokens.join(done.prompt, done.tokens) for done in completions]
-            sampled = torch.tensor([logprob for done in completions for logprob in done.logprobs], device=policy.device)
-            if policy.is_float32:
-                logprobs, values = sampled, self._values(completions, sequences).to(policy.device)
-            else:
-                logprobs, values = self._score(sequences, reference=False)
-            reference_logprobs, _ = self._score(sequences, reference=True)
-        return Rollout(prompts, completions, sequences, rewards, sampled, logprobs, reference_logprobs, values)
+            sequences, temperature = [episode.sequence for episode in episodes], self.sampler.settings.temperature
+            logprobs, values = self._logprobs_and_values(completions, sequences)
+            reference_logprobs = self._score(partial(self.reference.logprobs, temperature=temperature), sequences)
+        return Rollout(prompts, episodes, scores, logprobs, reference_logprobs, values)
 
-    def _values(self, completions: list[Completion], sequences: list[Tokens]) -> Tensor:
-        if (policy := self.sampler.policy).critic is not None:
-            return self.ranks.map_tensors(policy.separate_values, sequences)
-        return torch.tensor([value for done in completions for value in done.values])
+    def _logprobs_and_values(self, completions: list[Completion], sequences: list[Tokens]) -> tuple[Tensor, Tensor]:
+        """Score the rollout under the policy that sampled it, but for what the engine has already computed exactly."""
+        if not self.sampler.engine.has_exact_logprobs:
+            score = partial(self.actor_critic.logprobs_and_values, temperature=self.sampler.settings.temperature)
+            logprobs, values = self._score(score, sequences).T.contiguous()
+            return logprobs, values
+        logprobs = torch.tensor([logprob for done in completions for logprob in done.logprobs])
+        if (critic := self.actor_critic.critic) is None:
+            return logprobs, torch.zeros_like(logprobs)
+        if completions[0].readouts is None:
+            return logprobs, self._score(critic.values, sequences)
+        return logprobs, torch.tensor([value for done in completions for value in done.readouts or ()])
 
-    def _score(self, sequences: list[Tokens], reference: bool) -> Tensor:
-        """Return log-probabilities and values. Below float32, rounding follows the batch, so use the first epoch's."""
-        policy, temperature = self.sampler.policy, self.sampler.settings.temperature
-
-        def score(own: list[Tokens]) -> Tensor:
-            return torch.stack(policy(own, temperature, reference=reference)[:2], dim=1)
-
-        size = len(sequences) if policy.is_float32 else self.minibatch_size
+    def _score(self, score: Callable[[list[Tokens]], Tensor], sequences: list[Tokens]) -> Tensor:
+        # In bf16 a row's result depends on its batch. Score in the first epoch's minibatches, so that the first ratio
+        # is exactly 1.
+        size = len(sequences) if self.actor_critic.policy.backbone.is_float32 else self.minibatch_size
         batches = (sequences[start : start + size] for start in range(0, len(sequences), size))
-        return torch.cat([self.ranks.map_tensors(score, batch) for batch in batches]).T.contiguous().to(policy.device)
+        return torch.cat([self.ranks.map_tensors(score, batch) for batch in batches])

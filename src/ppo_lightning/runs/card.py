@@ -7,21 +7,14 @@ from typing import Any
 
 import yaml
 
-METHODS = {
-    "sft": "A language model trained by supervised fine-tuning",
-    "reward": "A reward model trained on scores or preference pairs",
-    "ppo": "A language model trained by {method} against a reward, with a KL penalty towards its starting model",
-}
 
-
-def write_card(folder: Path, config: Mapping[str, Any], steps: int, metrics: Mapping[str, float]) -> None:
+def write_card(folder: Path, method: str, config: Mapping[str, Any], steps: int, metrics: Mapping[str, float]) -> None:
+    """`method` says what the model is, as the start of a sentence."""
     is_adapter = (folder / "adapter_config.json").exists()
     header = {"library_name": "peft" if is_adapter else "transformers", "tags": ["ppo-lightning", config["stage"]]}
     if not ((base := Path(config["model"]["name"])).is_absolute() or base.exists()):
         header["base_model"] = config["model"]["name"]
     tuned = "an adapter, to be loaded over its base model" if is_adapter else "the whole model"
-    advantage = config.get("ppo", {}).get("advantage", "gae")
-    method = METHODS[config["stage"]].format(method="PPO" if advantage == "gae" else advantage.upper())
     table = "".join(f"| `{name}` | {value:.4g} |\n" for name, value in metrics.items())
     # An indented block stays text whatever the settings hold.
     settings = "".join(f"    {line}\n" for line in yaml.safe_dump(_shareable(config), sort_keys=False).splitlines())

@@ -16,7 +16,7 @@ from lightning.pytorch.plugins import CheckpointIO
 
 from ppo_lightning.config.run import CheckpointSettings
 from ppo_lightning.config.stages import FORMAT_VERSION
-from ppo_lightning.errors import Diverged, UserError, first_line
+from ppo_lightning.errors import UserError, first_line, leaves_weights_whole
 from ppo_lightning.files import flush, remove, replacing
 from ppo_lightning.runs.run_folder import RunFolder
 from ppo_lightning.runs.validation import Validation
@@ -101,11 +101,13 @@ class Checkpoints(Checkpoint):
 
     def on_train_end(self, trainer: Trainer, module: Any) -> None:
         self._save_last(trainer)
+        for optimizer in trainer.optimizers:
+            optimizer.state.clear()  # Lightning is about to copy it to the host, from every rank.
 
     def on_exception(self, trainer: Trainer, module: Any, exception: BaseException) -> None:
         # A resume would not repeat a validation that is cut short, so its step must be taken again.
         lacks_validation = trainer.enable_validation and self.validation.latest_step < trainer.global_step
-        if self._saved_step is None or module.is_mid_update or lacks_validation or isinstance(exception, Diverged):
+        if self._saved_step is None or lacks_validation or not leaves_weights_whole(exception):
             return
         if trainer.world_size == 1 or exception is module.ranks.shared_error:  # Saving takes every rank.
             with suppress(UserError, OSError):  # The first error is the one to report.

@@ -31,8 +31,7 @@ class Health(Callback):
             return  # What is not finite is not reported.
         self.first = [*self.first, outputs["metrics"]][: self.first_steps]
         self.latest = [*self.latest, outputs["metrics"]][-max(self.latest_steps, CRITIC_STEPS) :]
-        is_float32 = module.policy.is_float32 and trainer.precision == "32-true"  # Autocast has ended by now.
-        faults = [*self._in_the_setup(trainer.global_step, is_float32), *self._in_the_policy()]
+        faults = [*self._in_the_setup(trainer.global_step, module.policy.backbone.is_float32), *self._in_the_policy()]
         for name, advice in faults:
             if name not in self.warned:
                 self.warned.add(name)

@@ -112,7 +112,7 @@ class RunLog(Callback):
         samples = module.samples[:SAMPLES_A_STEP]
         if trainer.sanity_checking:
             self._first_samples = samples
-        elif self.config["stage"] != "ppo":
+        elif not module.spec.samples_in_training:
             self._write(samples, trainer.global_step)
         pairs = [{"start": first, "policy": now} for first, now in zip(self._first_samples, samples, strict=False)]
         self._show("samples/validation", pairs, trainer.global_step)

@@ -1,11 +1,19 @@
 """When to validate, what validation found, and when to stop early."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from lightning import Callback, Trainer
 
 from ppo_lightning.errors import UserError
+
+
+class Goal(NamedTuple):
+    """The validation metric that says which step was best."""
+
+    metric: str
+    sign: int
+    """1 if higher is better, and -1 if lower is."""
 
 
 @dataclass(eq=False)
@@ -15,6 +23,7 @@ class Validation(Callback):
     The Trainer must check after every batch; this switches validation off for the steps that are not due.
     """
 
+    goal: Goal
     every: int
     patience: int | None
     needed: str | None = None
@@ -40,7 +49,7 @@ class Validation(Callback):
 
     def on_validation_end(self, trainer: Trainer, module: Any) -> None:
         self.latest, self.latest_step = module.validation_metrics, trainer.global_step
-        name, sign = module.goal
+        name, sign = self.goal
         if trainer.sanity_checking:
             self.before = self.latest
             # An untrained head has no correlations yet.

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Mapping
-from copy import copy
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
@@ -11,22 +10,24 @@ from typing import Any, ClassVar, Generic, Self, TypeVar
 import torch
 from lightning import LightningModule
 from lightning.pytorch.strategies import DDPStrategy
-from torch import nn
+from torch import Tensor, nn
 from torchmetrics import Metric
 
 from ppo_lightning.config.changes import algorithm_changes
 from ppo_lightning.config.stages import FORMAT_VERSION, StageConfig
-from ppo_lightning.data.datamodule import DataModule
 from ppo_lightning.data.formatter import Formatter
 from ppo_lightning.errors import UserError
-from ppo_lightning.files import replacing
+from ppo_lightning.fast_paths import FastPaths, describe
 from ppo_lightning.kernels.allocator import keep_freed_memory
 from ppo_lightning.models.loading import Placement
-from ppo_lightning.models.quantization import is_quantized
 from ppo_lightning.models.weights import fingerprint_of, load_trained_state, trained_state
 from ppo_lightning.pretrained import Source, locate_model
 from ppo_lightning.seeding import derive_seed
-from ppo_lightning.stages.placement import export_placement, placement_under
+from ppo_lightning.stages.datamodule import DataModule
+from ppo_lightning.stages.export import Trained, export_model
+from ppo_lightning.stages.memory import Workload
+from ppo_lightning.stages.placement import check_trainer, placement_under
+from ppo_lightning.stages.spec import StageSpec, spec_of
 from ppo_lightning.stages.strategy import ShardedStrategy
 from ppo_lightning.stages.updater import Updater
 
@@ -38,22 +39,18 @@ Config = TypeVar("Config", bound=StageConfig)
 class Stage(LightningModule, Generic[Config]):
     """A stage under manual optimization, whose `global_step` rises once a `training_step`."""
 
-    config_class: ClassVar[type[StageConfig]]
-    goal: ClassVar[tuple[str, int]] = ("val/loss", -1)
-    """The validation metric that says which step was best, and its sign."""
+    stage: ClassVar[str]
     merges_by_default: ClassVar[bool] = False
+    stored_names: ClassVar[dict[str, str]] = {}
+    """Beginnings of weights' names, and what they are in a checkpoint."""
 
     def __init__(self, config: Config) -> None:
         super().__init__()
-        if not isinstance(config, self.config_class):
-            raise UserError(
-                f"{type(self).__name__} got a {type(config).__name__}. Pass {self.config_class.__name__}(...)."
-            )
+        if not isinstance(config, schema := self.spec.config):
+            raise UserError(f"{type(self).__name__} got a {type(config).__name__}. Pass {schema.__name__}(...).")
         self.config: Config = config
         self.automatic_optimization = False
         self.is_built = False
-        self.is_mid_update = False
-        """Whether the weights are part of the way through a step, and so must not be saved."""
         self.validation_metrics: dict[str, float] = {}
         self.samples: list[dict[str, Any]] = []
         """Of the latest training step or validation: dicts of `prompt`, `completion` and whatever else is known."""
@@ -64,8 +61,11 @@ class Stage(LightningModule, Generic[Config]):
         """Load the models that a checkpoint restores. It needs no Trainer."""
         raise NotImplementedError
 
-    def write_model(self, folder: Path, merged: bool | None) -> None:
-        """Write the model as a Hugging Face folder. Merging an adapter uses this module up."""
+    def fast_paths(self) -> FastPaths:
+        raise NotImplementedError
+
+    def write_model(self, folder: Path, merged: bool) -> None:
+        """Write the weights and the tokenizer. Merging changes the weights in place, so the module cannot train on."""
         raise NotImplementedError
 
     def export(self, folder: str | Path, merged: bool | None = None) -> None:
@@ -76,24 +76,11 @@ class Stage(LightningModule, Generic[Config]):
             return
         if (path := Path(folder).expanduser().resolve()).is_file() or any(path.glob("*")):
             raise UserError(f"{folder} exists, and export never overwrites. Give a new folder.")
-        is_lora = self.config.adapter.kind == "lora"
-        if merged is None and is_lora:
-            # An adapter finds its base by name, and a loaded model need not be what the files of that name hold.
-            loaded = self.source.model
-            merged = self.merges_by_default or (loaded is not None and not is_quantized(loaded))
-        with replacing(path) as draft:
-            (self._spare() if merged and is_lora else self).write_model(draft, merged)
+        export_model(self, Trained(self.stored_state(), self.settings(), self.global_step, {}), path, merged)
 
-    def _spare(self) -> Self:
-        """Return this module with a second model, unquantized and on the CPU, that has the same trained weights."""
-        spare = copy(self)
-        spare._modules = dict(self._modules)
-        with torch.random.fork_rng(devices=[]):
-            spare.load(export_placement(self.config), self.formatter)
-        if spare.fingerprint != self.fingerprint:
-            raise UserError("The starting model has changed since training began. Restore it, or set merged=False.")
-        spare.load_state_dict(trained_state(self))
-        return spare
+    @property
+    def spec(self) -> StageSpec[Config]:
+        return spec_of(self.stage)
 
     @property
     def data(self) -> DataModule:
@@ -129,11 +116,25 @@ class Stage(LightningModule, Generic[Config]):
 
     def configure_model(self) -> None:
         if not self.is_built:
-            self.load(placement_under(self.trainer, self.config, self.source), self.data.formatter)
+            check_trainer(self.trainer, self.config)
+            # Lightning has made its device the default. New weights should start alike on every device.
+            with torch.device("cpu"):
+                self.load_for_training(placement_under(self.trainer, self.config, self.source, self.workload()))
+
+    def load_for_training(self, placement: Placement) -> None:
+        self.load(placement, self.data.formatter)
+
+    def workload(self) -> Workload:
+        return self.spec.workload(self.config, self.data.split.train)
+
+    def cpu(self) -> Self:
+        """Stay on the device when Lightning ends a run. Every rank's models together may not fit the host."""
+        is_ending_a_run = self._trainer is not None and self._trainer.state.stage is not None
+        return self if is_ending_a_run else super().cpu()
 
     def load(self, placement: Placement, formatter: Formatter) -> None:
         self.placement, self.ranks, self.formatter = placement, placement.ranks, formatter
-        self.updater = Updater(self, self.config.optim, self.ranks)
+        self.updater = Updater(self, self.config.optim, self.ranks, placement.budget)
         torch.manual_seed(derive_seed(self.config.seed, "weights"))
         self.build(placement, formatter)
         self.fingerprint, self.is_built = fingerprint_of(self.source), True
@@ -156,10 +157,13 @@ class Stage(LightningModule, Generic[Config]):
             raise UserError("The model has no weight to train. Check adapter.target_modules, or set adapter=none.")
         return {"params": weights, "lr": lr}
 
+    def on_fit_start(self) -> None:
+        log.info("%s\nBudgets: %s", describe(self.fast_paths()), self.placement.budget)
+
     def on_train_start(self) -> None:
         if len({*self.ranks.gather((self.global_step, self.data.split.fingerprint, self.fingerprint))}) > 1:
             raise UserError("The ranks see different data, weights or checkpoints. Put them on a shared file system.")
-        if self.placement.device.type == "cpu":
+        if self.placement.device.type == "cpu" and self.placement.kernels:
             keep_freed_memory()
         self._full_rates = [group["lr"] for group in self.parameter_groups()]
         for group in self.trainer.optimizers[0].param_groups:
@@ -169,21 +173,20 @@ class Stage(LightningModule, Generic[Config]):
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         """Set what depends on the step alone, so that a resumed run has nothing to restore."""
-        self.step = self.global_step + 1
         self.updater.begin_step(self._full_rates)
-        torch.manual_seed(derive_seed(self.config.seed, "step", self.step, self.ranks.index))
+        torch.manual_seed(derive_seed(self.config.seed, "step", self.global_step + 1, self.ranks.index))
         self.samples = []
 
     def finish_step(self, metrics: Mapping[str, Any]) -> dict[str, Any]:
         """Report a training step, and return what `training_step` hands to callbacks."""
-        self.is_mid_update = False
         return {"metrics": self.report({**metrics, "optim/lr": self.trainer.optimizers[0].param_groups[0]["lr"]})}
 
     def report(self, metrics: Mapping[str, Any]) -> dict[str, float]:
         """Send metrics to callbacks and loggers under the step that has just ended, counted from 1."""
         values = {name: _take(value) for name, value in metrics.items()}
         values = {name: value for name, value in values.items() if abs(value) < float("inf")}
-        self.log_dict(values, logger=False, batch_size=1)
+        # Lightning would copy each plain number to the device.
+        self.log_dict({name: torch.tensor(value) for name, value in values.items()}, logger=False, batch_size=1)
         for logger in self.loggers:
             logger.log_metrics(values, step=self.global_step)
         return values
@@ -192,7 +195,7 @@ class Stage(LightningModule, Generic[Config]):
         self.samples = []
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        state = trained_state(self)
+        state = self.stored_state()
         if isinstance(strategy := self.trainer.strategy, ShardedStrategy):
             state = {name: strategy.on_first_rank(tensor) for name, tensor in state.items()}
         checkpoint["state_dict"] = state
@@ -201,6 +204,8 @@ class Stage(LightningModule, Generic[Config]):
         checkpoint["config"] = self.settings()
         checkpoint["text_format"] = asdict(self.formatter.format)
         checkpoint["fingerprint"] = self.fingerprint
+        self.placement.budget.agree(self.ranks)
+        checkpoint["budget"] = {"device": self.placement.device_name, "limits": self.placement.budget.limits()}
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.updater.skipped_in_a_row = checkpoint["skipped_in_a_row"]
@@ -212,15 +217,29 @@ class Stage(LightningModule, Generic[Config]):
                 f"These differ from the checkpoint: {'; '.join(changes)}. "
                 "Give the settings in the run's config.yaml, or set allow_changes=true."
             )
+        # Budgets change rounding. With other hardware the run rounds otherwise anyway, and keeps its new plan.
+        saved, is_alike = checkpoint.get("budget"), checkpoint["config"]["hardware"] == asdict(self.config.hardware)
+        if saved and is_alike and saved["device"] == self.placement.device_name:
+            vars(self.placement.budget).update(saved["limits"])
+
+    def stored_state(self) -> dict[str, Tensor]:
+        """Return what training changes, under the names that a checkpoint has for it."""
+        return _renamed(trained_state(self), self.stored_names)
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
         """Load a checkpoint's weights, which are all the trained ones and no others."""
-        left_out = ("policy.critic.", "policy.value_head.") if self.placement.for_export else ()
-        load_trained_state(self, {name: x for name, x in state_dict.items() if not name.startswith(left_out)})
+        load_trained_state(self, _renamed(state_dict, {stored: own for own, stored in self.stored_names.items()}))
 
     def _adamw_options(self) -> dict[str, Any]:
         optim = self.config.optim
         return {"betas": optim.betas or self.config.default_betas, "weight_decay": optim.weight_decay}
+
+
+def _renamed(state: Mapping[str, Tensor], beginnings: Mapping[str, str]) -> dict[str, Tensor]:
+    def rename(name: str) -> str:
+        return next((new + name.removeprefix(old) for old, new in beginnings.items() if name.startswith(old)), name)
+
+    return {rename(name): tensor for name, tensor in state.items()}
 
 
 def _take(value: Any) -> float:

@@ -1,62 +1,51 @@
-"""How much memory a run will need on each device, from the models' configs alone."""
+"""How much memory a run will need on each device, from the models' configs alone, and the budgets that fit it."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from math import ceil
 
 import psutil
-from torch import nn
-from transformers.pytorch_utils import Conv1D
 
-from ppo_lightning.blocks import blocks
+from ppo_lightning.budget import Budget
 from ppo_lightning.config.groups import AdapterSettings, LoraSettings, NoAdapter, PromptSettings
 from ppo_lightning.config.ppo import SeparateCritic
-from ppo_lightning.config.rewards import CombinedReward, ModelTerm
-from ppo_lightning.config.stages import PPOConfig, RewardConfig, StageConfig
-from ppo_lightning.kernels.attention import KEPT_LENGTHS
-from ppo_lightning.models.adapters import default_rank
-from ppo_lightning.models.head import KEPT_LOGITS, chunk_size
+from ppo_lightning.config.rewards import ModelTerm
+from ppo_lightning.config.stages import StageConfig
+from ppo_lightning.generation.batch import LENGTH_STEP
+from ppo_lightning.generation.builtin import COPY_SHARE
+from ppo_lightning.kernels.logprobs import KEPT_LOGITS, chunk_size
+from ppo_lightning.kernels.tiled_attention import KEPT_LENGTHS
 from ppo_lightning.models.loading import TRAINING_BYTES, Placement
-from ppo_lightning.models.quantization import BYTES
+from ppo_lightning.models.shape import Shape
 from ppo_lightning.pretrained import Source, locate, locate_model
 
 CUDA_CONTEXT = 1e9
 LIBRARY_BUFFERS = 0.15e9
+USED_SHARE = 0.9
+"""Of a device's memory. The rest is for the estimate's error and for fragments."""
+TOKEN_CHOICES = {"cpu": (1024, 512, 256), "accelerator": (16384, 8192, 4096, 2048, 1024, 512, 256)}
+ROW_CHOICES = {
+    "cpu": (64, 48, 32, 24, 16, 12, 8, 4, 2, 1),
+    "accelerator": (256, 192, 128, 96, 64, 48, 32, 24, 16, 12, 8, 4, 2, 1),
+}
+"""The first of each is where more stops being faster."""
+EFFICIENT_TOKENS = 1024
+"""A smaller pass leaves more of a device idle than activation checkpointing costs."""
 
 
-class Shape:
-    """The sizes of a model that decide its memory."""
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    """What a stage asks of memory."""
 
-    def __init__(self, source: Source) -> None:
-        meta_model = source.meta_model()
-        config, self.weights = meta_model.config.get_text_config(), meta_model.num_parameters()
-        self.vocabulary, self.width = meta_model.get_input_embeddings().weight.shape
-        self.layers = [
-            {name: part.weight.shape for name, part in block.named_modules() if isinstance(part, nn.Linear | Conv1D)}
-            for block in blocks(meta_model).values()
-        ] or [{}]
-        self.in_blocks = sum(weight.numel() for block in blocks(meta_model).values() for weight in block.parameters())
-        self.heads = heads = getattr(config, "num_attention_heads", 1)
-        self.cache_width = 2 * self.width * (getattr(config, "num_key_value_heads", None) or heads) // heads
-
-    def trained(self, adapter: AdapterSettings) -> int:
-        if not isinstance(adapter, LoraSettings):
-            return adapter.length * self.width if isinstance(adapter, PromptSettings) else self.weights
-        ends = tuple(f".{name}" for name in adapter.target_modules or ()) or ""
-        top = self.layers[-(adapter.layers or 0) :]
-        sides = sum(sum(shape) for layer in top for name, shape in layer.items() if f".{name}".endswith(ends))
-        return sides * (adapter.r or default_rank(self.width))
-
-    def frozen_bytes(self, itemsize: int, quantization: str | None) -> float:
-        return self.in_blocks * BYTES.get(str(quantization), itemsize) + (self.weights - self.in_blocks) * itemsize
-
-    def activations(self, adapter: AdapterSettings, checkpointed: bool, attended: int) -> int:
-        """Return how many values a token leaves for the backward pass: about each linear layer's input and output.
-
-        `attended` is for how many tokens it keeps attention weights.
-        """
-        depth = min(getattr(adapter, "layers", None) or len(self.layers), len(self.layers))
-        a_block = sum(map(sum, self.layers[-1].values())) + self.heads * attended
-        return depth * self.width + a_block if checkpointed else depth * a_block
+    longest: int
+    """The most tokens in a row."""
+    rows_an_update: int
+    has_lm_head: bool = True
+    sampled_rows: int = 0
+    """Completions that are asked for at once."""
+    has_reference: bool = False
+    critic: SeparateCritic | None = None
+    reward_models: Sequence[ModelTerm] = ()
 
 
 @dataclass
@@ -75,83 +64,160 @@ class MemoryEstimate:
         return f"Memory: about {self.total / 1e9:.1f} of {self.available / 1e9:.1f} GB on each device ({parts})"
 
 
-def estimate_memory(
-    config: StageConfig, source: Source, placement: Placement, longest: int, ranks: int = 1, local_ranks: int = 1
-) -> MemoryEstimate:
-    """`longest` is the most tokens in a row, and `local_ranks` how many of the `ranks` run on this machine."""
-    hardware, shape, size = config.hardware, Shape(source), placement.dtype.itemsize
-    is_sharded, is_cpu = hardware.strategy == "fsdp", placement.device.type == "cpu"
-    share = (0 if hardware.cpu_offload and not is_cpu else 1 / ranks) if is_sharded else 1
-    learners = {"policy" if not isinstance(config, RewardConfig) else "model": (shape, config.adapter)}
-    if isinstance(config, PPOConfig) and isinstance(critic := config.critic, SeparateCritic):
-        own = Shape(locate(critic.name, "critic.name", source.trusted)) if critic.name else shape
-        learners["critic"] = own, LoraSettings() if isinstance(config.adapter, PromptSettings) else config.adapter
-    is_full = config.trains_every_weight
-    trained = sum(own.trained(how) for own, how in learners.values() if is_full or not isinstance(how, NoAdapter))
-    parts = {
-        name: share * (4 * own.weights if is_full else own.frozen_bytes(size, placement.quantization))
-        for name, (own, _) in learners.items()
-    }
-    # DDP reduces gradients through a second copy of them.
-    parts["optimizer"] = share * trained * (TRAINING_BYTES - 4 * is_full + 4 * (ranks > 1 and not is_sharded))
+class MemoryModel:
+    """A run holds some memory throughout. Beside that, sampling and updating take turns. All sizes are bytes."""
 
-    rows = ceil((config.minibatch_size if isinstance(config, PPOConfig) else config.rows_a_step) / ranks)
-    tokens = max(longest, min(placement.max_tokens, rows * longest))
-    keeps_weights = is_cpu and (is_full or size == 4) and longest >= KEPT_LENGTHS[0]
-    attended = min(longest, KEPT_LENGTHS[-1]) * 2 // 3 if keeps_weights else 0
-    values = sum(own.activations(how, hardware.activation_checkpointing, attended) for own, how in learners.values())
-    working = {"activations": tokens * values * (4 if is_full and is_cpu else size if is_cpu else max(size, 2))}
-    if not isinstance(config, RewardConfig):
-        logits = min(tokens * shape.vocabulary, KEPT_LOGITS) + 2 * chunk_size(is_cpu) * shape.vocabulary
-        working["activations"] += 4 * logits + 4 * is_full * shape.vocabulary * shape.width
-    if isinstance(config, PPOConfig):
-        parts["reference"] = share * is_full * shape.weights * size
-        parts["reward"] = _reward_bytes(config, size, share)
-        decoded = min(hardware.max_rows, ceil(config.ppo.rollout_size / ranks))
-        working["KV cache"] = decoded * longest * len(shape.layers) * shape.cache_width * (4 if is_full else size)
-        if is_sharded and gathers_to_sample(config, source, placement, local_ranks):
-            working["gathered policy"] = working.pop("KV cache") + shape.weights * (4 if is_full else size)
-    largest = max(working, key=lambda name: working[name])  # Sampling and updating take turns.
-    parts[largest] = working[largest]
-    if is_sharded:
-        gathered = shape.weights - shape.in_blocks + 3 * shape.in_blocks / len(shape.layers)
-        parts["gathered weights"] = gathered * (12 if is_full else size)
-    parts["libraries"] = psutil.Process().memory_info().rss + LIBRARY_BUFFERS if is_cpu else CUDA_CONTEXT
-    return MemoryEstimate(parts, _own_memory(placement, local_ranks), 12 * trained)
+    def __init__(
+        self,
+        config: StageConfig,
+        source: Source,
+        placement: Placement,
+        work: Workload,
+        ranks: int = 1,
+        local_ranks: int = 1,
+    ) -> None:
+        """`local_ranks` of the `ranks` run on this machine."""
+        self.config, self.placement, self.work, self.ranks = config, placement, work, ranks
+        self.is_cpu, self.is_sharded = placement.device.type == "cpu", config.hardware.strategy == "fsdp"
+        self.available = placement.memory / (local_ranks if self.is_cpu else 1)
+        self.shape = Shape(source)
+        self.learners = {"policy" if work.has_lm_head else "model": (self.shape, config.adapter)}
+        if work.critic:
+            shape = Shape(locate(work.critic.name, "critic.name", source.trusted)) if work.critic.name else self.shape
+            self.learners["critic"] = (
+                shape,
+                LoraSettings() if isinstance(config.adapter, PromptSettings) else config.adapter,
+            )
+        self.is_full = config.trains_every_weight
+        self.weight_size = 4 if self.is_full else placement.dtype.itemsize
+        self.compute_size = 2 if placement.autocast_dtype else self.weight_size
+        self.trained = sum(
+            shape.trained_weights(adapter)
+            for shape, adapter in self.learners.values()
+            if self.is_full or not isinstance(adapter, NoAdapter)
+        )
+        self.held = self._held()
 
+    @property
+    def gathers_to_sample(self) -> bool:
+        if (wish := self.config.hardware.gather_to_sample) != "auto":
+            return wish
+        return self.shape.weights * self.weight_size < self.available / 4
 
-def gathers_to_sample(config: StageConfig, source: Source, placement: Placement, local_ranks: int) -> bool:
-    if config.hardware.gather_to_sample != "auto":
-        return config.hardware.gather_to_sample
-    size = 4 if config.trains_every_weight else placement.dtype.itemsize
-    return source.meta_model().num_parameters() * size < _own_memory(placement, local_ranks) / 4
+    def estimate(self, budget: Budget) -> MemoryEstimate:
+        phase = max(self._updating(budget), self._sampling(budget), key=lambda parts: sum(parts.values()))
+        return MemoryEstimate(self.held | phase, self.available, 12 * self.trained)
 
+    def plan(self) -> Budget:
+        """Return the fastest budget that fits. What the user has set stays as it is."""
+        hardware, kind = self.config.hardware, "cpu" if self.is_cpu else "accelerator"
+        # If the weights alone leave no room, tiny budgets would cost much time and save next to nothing.
+        room = max(USED_SHARE * self.available - sum(self.held.values()), 0.03 * self.available)
+        all_tokens = [hardware.max_tokens] if hardware.max_tokens else TOKEN_CHOICES[kind]
+        wish = hardware.activation_checkpointing
+        efficient = [tokens for tokens in all_tokens if tokens >= min(EFFICIENT_TOKENS, all_tokens[0])]
+        updates = [(tokens, bool(wish)) for tokens in (efficient if wish is None else all_tokens)]
+        updates += [(tokens, True) for tokens in all_tokens if wish is None]
+        budgets = [
+            Budget(tokens, 1, checkpointing, wish is None, not self.is_sharded) for tokens, checkpointing in updates
+        ]
+        budget = next((x for x in budgets if sum(self._updating(x).values()) <= room), budgets[-1])
+        budgets = [
+            replace(budget, max_rows=rows) for rows in ([hardware.max_rows] if hardware.max_rows else ROW_CHOICES[kind])
+        ]
+        return next((x for x in budgets if sum(self._sampling(x).values()) <= room), budgets[-1])
 
-def cures(config: StageConfig, estimate: MemoryEstimate) -> list[str]:
-    """Return the settings that would lower the estimate."""
-    hardware, is_sharded = config.hardware, config.hardware.strategy == "fsdp"
-    helps = {
-        "adapter=lora": config.trains_every_weight,
-        "a lower hardware.max_tokens": "activations" in estimate.parts,
-        "hardware.activation_checkpointing=true": not hardware.activation_checkpointing,
-        "a lower hardware.max_rows": "KV cache" in estimate.parts,
-        "hardware.gather_to_sample=false": "gathered policy" in estimate.parts,
-        "model.quantization=nf4": not is_sharded and config.model.quantization != "nf4",
-        "hardware=fsdp over several GPUs": not is_sharded,
-        "hardware.cpu_offload=true": is_sharded and not hardware.cpu_offload,
-    }
-    return [cure for cure in helps if helps[cure]]
+    def cures(self, budget: Budget) -> list[str]:
+        """Return the settings that would lower the estimate."""
+        hardware, parts = self.config.hardware, self.estimate(budget).parts
+        helps = {
+            "adapter=lora": self.is_full,
+            "a lower hardware.max_tokens": hardware.max_tokens and "activations" in parts,
+            "hardware.activation_checkpointing=true": not budget.activation_checkpointing,
+            "a lower hardware.max_rows": hardware.max_rows and "KV cache" in parts,
+            "hardware.gather_to_sample=false": parts.get("gathered policy"),
+            "model.quantization=nf4": not self.is_sharded and self.config.model.quantization != "nf4",
+            "hardware=fsdp over several GPUs": not self.is_sharded,
+            "hardware.cpu_offload=true": self.is_sharded and not hardware.cpu_offload,
+        }
+        return [cure for cure in helps if helps[cure]]
 
+    def _held(self) -> dict[str, float]:
+        hardware, shape, size = self.config.hardware, self.shape, self.placement.dtype.itemsize
+        share = (0 if hardware.cpu_offload and not self.is_cpu else 1 / self.ranks) if self.is_sharded else 1
+        parts = {
+            name: share * own.frozen_bytes(self.weight_size, self.placement.quantization)
+            for name, (own, _) in self.learners.items()
+        }
+        # DDP reduces gradients through a second copy of them.
+        is_ddp = self.ranks > 1 and not self.is_sharded
+        parts["optimizer"] = share * self.trained * (TRAINING_BYTES - 4 * self.is_full + 4 * is_ddp)
+        parts["reference"] = share * (self.work.has_reference and self.is_full) * shape.weights * size
+        parts["reward"] = 0
+        for term in self.work.reward_models:
+            own = Shape(locate_model(term, "reward"))
+            is_large = own.weights >= hardware.shard_rewards_from and not term.quantization
+            parts["reward"] += own.frozen_bytes(size, term.quantization) * (share if is_large else 1)
+        if self.is_sharded:
+            gathered = shape.weights - shape.in_blocks + 3 * shape.in_blocks / len(shape.blocks)
+            parts["gathered weights"] = gathered * (12 if self.is_full else size)
+        parts["libraries"] = psutil.Process().memory_info().rss + LIBRARY_BUFFERS if self.is_cpu else CUDA_CONTEXT
+        return parts
 
-def _own_memory(placement: Placement, local_ranks: int) -> float:
-    return placement.memory / (local_ranks if placement.device.type == "cpu" else 1)
+    def _tokens(self, budget: Budget, rows: int) -> int:
+        """Return the most tokens in a pass over a rank's share of `rows`."""
+        return max(self.work.longest, min(budget.max_tokens, ceil(rows / self.ranks) * self.work.longest))
 
+    def _updating(self, budget: Budget) -> dict[str, float]:
+        tokens, total = self._tokens(budget, self.work.rows_an_update), 0.0
+        for shape, adapter in self.learners.values():
+            depth, block = len(shape.trained_blocks(adapter)), tokens * self.kept_by_a_block(shape, adapter)
+            if self.compute_size < self.weight_size:
+                block += 2 * shape.in_blocks / len(shape.blocks)  # Autocast's copies of the weights.
+            inputs = depth * tokens * shape.width * self.weight_size
+            total += inputs + block if budget.activation_checkpointing else depth * block
+            total += tokens * self._passing(shape)
+        if self.work.has_lm_head:
+            vocabulary = self.shape.vocabulary
+            logits = min(tokens * vocabulary, KEPT_LOGITS) + 2 * min(chunk_size(self.is_cpu), tokens) * vocabulary
+            total += 4 * logits + 4 * self.is_full * vocabulary * self.shape.width
+        return {"activations": total}
 
-def _reward_bytes(config: PPOConfig, itemsize: int, share: float) -> float:
-    total, reward = 0.0, config.reward
-    for term in reward.terms.values() if isinstance(reward, CombinedReward) else [reward]:
-        if isinstance(term, ModelTerm) and not getattr(getattr(term, "endpoint", None), "url", None):
-            shape = Shape(locate_model(term, "reward"))
-            is_large = shape.weights >= config.hardware.shard_rewards_from and not term.quantization
-            total += shape.frozen_bytes(itemsize, term.quantization) * (share if is_large else 1)
-    return total
+    def kept_by_a_block(self, shape: Shape, adapter: AdapterSettings) -> float:
+        """Return what one token leaves in one block for the backward pass."""
+        size, trained = self.compute_size, [inputs for inputs, _ in shape.trained_blocks(adapter)[-1].values()]
+        norms = 2 * shape.width * 4 * (2 if self.is_full and not (self.is_cpu and size == 4) else 1)
+        attention = size * (2 * shape.query_width + shape.cache_width)
+        if self.is_cpu and size == 4 and self.work.longest >= KEPT_LENGTHS[0]:
+            attention += size * (shape.heads * min(self.work.longest, KEPT_LENGTHS[-1]) * 0.6 - shape.query_width)
+        mlp = size * shape.inner_width * (3 if shape.is_gated else 1)
+        if self.weight_size == 2 and not self.placement.autocast_dtype:
+            inputs = 4 * sum(trained)  # peft keeps a float32 copy for each adapter.
+        elif size < self.weight_size or self.placement.quantization:
+            inputs = size * sum(trained)  # Autocast makes a copy for each layer.
+        else:
+            # Layers that read the same input share it.
+            inputs = size * min(sum(trained), 2 * shape.width + shape.query_width + shape.inner_width)
+        return norms + attention + mlp + inputs
+
+    def _passing(self, shape: Shape) -> float:
+        """Return what one token needs for a moment, in the block that is being computed."""
+        return 3 * shape.inner_width * self.compute_size + 3 * shape.width * 4
+
+    def _sampling(self, budget: Budget) -> dict[str, float]:
+        if not self.work.sampled_rows:
+            return {}
+        shape, rows = self.shape, min(budget.max_rows, ceil(self.work.sampled_rows / self.ranks))
+        cache = rows * (self.work.longest + LENGTH_STEP) * len(shape.blocks) * shape.cache_width * self.compute_size
+        passes = self._tokens(budget, rows * self.ranks) * self._passing(shape) + 16 * rows * shape.vocabulary
+        copies = shape.weights * self.compute_size
+        has_copies = copies <= COPY_SHARE * self.placement.memory and not (
+            self.is_sharded or self.placement.quantization
+        )
+        gathered = shape.weights * self.weight_size * (self.is_sharded and self.gathers_to_sample)
+        return {
+            "KV cache": cache,
+            "prefill": passes,
+            "decoding weights": copies * has_copies,
+            "gathered policy": gathered,
+        }

@@ -8,13 +8,13 @@ from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 
 from ppo_lightning.config.base import flatten
 from ppo_lightning.config.stages import StageConfig
-from ppo_lightning.data.datamodule import DataModule
 from ppo_lightning.errors import UserError
-from ppo_lightning.models.loading import Placement
+from ppo_lightning.models.loading import LOWER_PRECISIONS, Placement
 from ppo_lightning.models.sharding import Shards
 from ppo_lightning.pretrained import Source
 from ppo_lightning.ranks import Ranks
-from ppo_lightning.stages.memory import gathers_to_sample
+from ppo_lightning.stages.datamodule import DataModule
+from ppo_lightning.stages.memory import MemoryModel, Workload
 from ppo_lightning.stages.strategy import ShardedStrategy
 
 
@@ -22,7 +22,8 @@ def stage_placement(config: StageConfig, device: torch.device, precision: str) -
     placement = Placement.choose(config.model, config.hardware, device, precision)
     # Tuned weights are float32, and a reference that is rounded differently would start at a KL above 0.
     is_float32 = config.trains_every_weight and config.model.dtype == "auto"
-    return replace(placement, dtype=torch.float32) if is_float32 else placement
+    dtype = torch.float32 if is_float32 else placement.dtype
+    return replace(placement, dtype=dtype, autocast_dtype=LOWER_PRECISIONS.get(precision))
 
 
 def export_placement(config: StageConfig) -> Placement:
@@ -30,18 +31,21 @@ def export_placement(config: StageConfig) -> Placement:
     return replace(stage_placement(config, torch.device("cpu"), "32-true"), for_export=True).quantized(None)
 
 
-def placement_under(trainer: Trainer, config: StageConfig, source: Source) -> Placement:
-    _check(trainer, config)
+def placement_under(trainer: Trainer, config: StageConfig, source: Source, workload: Workload) -> Placement:
+    """Return the placement on the Trainer's device, with the budget that fits it."""
     ranks, strategy, hardware = Ranks(trainer.world_size, trainer.global_rank), trainer.strategy, config.hardware
-    placement = replace(stage_placement(config, strategy.root_device, trainer.precision), ranks=ranks)
+    placement = stage_placement(config, strategy.root_device, trainer.precision)
+    memory = MemoryModel(config, source, placement, workload, ranks.count, trainer.num_devices)
+    placement = replace(placement, ranks=ranks, budget=memory.plan())
+    placement.budget.agree(ranks)
     if not isinstance(strategy, ShardedStrategy):
         return placement
-    gathers = all(ranks.gather(gathers_to_sample(config, source, placement, trainer.num_devices)))
+    gathers = all(ranks.gather(memory.gathers_to_sample))
     shards = Shards(strategy.device_mesh["data_parallel"], ranks, hardware.cpu_offload, gathers)
     return replace(placement, shards=shards, shard_rewards_from=hardware.shard_rewards_from)
 
 
-def _check(trainer: Trainer, config: StageConfig) -> None:
+def check_trainer(trainer: Trainer, config: StageConfig) -> None:
     strategy = trainer.strategy
     if not isinstance(data := getattr(trainer, "datamodule", None), DataModule):
         raise UserError("Pass datamodule=ppo_lightning.DataModule(config) to the Trainer.")

@@ -1,24 +1,35 @@
 """Actor-critic PPO, and its critic-free forms GRPO and RLOO."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from math import ceil
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from ppo_lightning.blocks import allow_checkpointing
 from ppo_lightning.config.ppo import SeparateCritic
+from ppo_lightning.config.rewards import SentimentReward, local_models
 from ppo_lightning.config.stages import PPOConfig
 from ppo_lightning.data.buffer import Experience
-from ppo_lightning.data.datamodule import VALIDATION_BATCH
 from ppo_lightning.data.examples import Prompt
 from ppo_lightning.data.formatter import Formatter
-from ppo_lightning.errors import UserError
-from ppo_lightning.generation.sampler import Sampler
-from ppo_lightning.models.critic import ValueHead, load_critic
+from ppo_lightning.data.source import DataReader
+from ppo_lightning.data.split import Split
+from ppo_lightning.errors import UserError, changing_weights
+from ppo_lightning.fast_paths import FastPaths
+from ppo_lightning.generation.builtin import BuiltinEngine
+from ppo_lightning.generation.sampler import Sampler, builtin_sampler
+from ppo_lightning.models.actor_critic import ActorCritic
+from ppo_lightning.models.critic import Critic, load_critic, shared_critic
 from ppo_lightning.models.export import export_policy
 from ppo_lightning.models.loading import Placement
-from ppo_lightning.models.policy import Policy, load_policy, load_ppo_policy
+from ppo_lightning.models.policy import load_policy
+from ppo_lightning.models.reference import load_with_reference
+from ppo_lightning.models.scorer import state_width
 from ppo_lightning.models.weights import fingerprint_of
 from ppo_lightning.pretrained import locate
 from ppo_lightning.rewards.protocol import Reward
@@ -27,20 +38,21 @@ from ppo_lightning.rl.advantages import token_rewards
 from ppo_lightning.rl.kl import KLController
 from ppo_lightning.rl.moments import RunningMoments
 from ppo_lightning.rollout.collector import Collector, Rollout
+from ppo_lightning.runs.health import Health
+from ppo_lightning.runs.validation import Goal
 from ppo_lightning.seeding import derive_seed
-from ppo_lightning.sequences import Tokens
 from ppo_lightning.stages.advantages import ADVANTAGES
 from ppo_lightning.stages.base import Stage
-from ppo_lightning.stages.placement import placement_under
-from ppo_lightning.stages.ppo_loss import token_losses
-from ppo_lightning.stages.ppo_metrics import (
-    Means,
-    completion_metrics,
-    critic_metrics,
-    rollout_metrics,
-    validation_metrics,
-)
+from ppo_lightning.stages.datamodule import VALIDATION_BATCH
+from ppo_lightning.stages.memory import Workload
+from ppo_lightning.stages.ppo_loss import mix_loss, ppo_loss, token_means
+from ppo_lightning.stages.ppo_metrics import Means, critic_metrics, step_metrics, validation_metrics
+from ppo_lightning.stages.spec import StageSpec, demo_note
 from ppo_lightning.stopwatch import Stopwatch
+from ppo_lightning.transfers import upload
+
+FEW_ROWS_A_RANK = 8
+"""A device decodes this many rows about as fast as one."""
 
 
 class PPOModule(Stage[PPOConfig]):
@@ -50,8 +62,11 @@ class PPOModule(Stage[PPOConfig]):
     `config.model.name`, and a copy of it is trained.
     """
 
-    config_class = PPOConfig
-    goal = ("val/reward", 1)
+    stage = "ppo"
+    stored_names: ClassVar[dict[str, str]] = {
+        "critic.head.": "policy.value_head.",
+        "critic.model.": "policy.critic.model.",
+    }
 
     def __init__(
         self,
@@ -66,159 +81,174 @@ class PPOModule(Stage[PPOConfig]):
         self._own_reward = None if reward is None else RewardTerms.of(reward)
         self.kl_controller = KLController(config.ppo.kl.coef, config.ppo.kl.target, config.ppo.kl.horizon)
         self.reward_moments = RunningMoments()
+        self.val_means = Means()
         self._critic_fingerprint: str | None = None
 
     def training_step(self, prompts: Sequence[Prompt]) -> dict[str, Any]:
-        self.means, stopwatch, kl_coef = Means(), Stopwatch(self.placement.device), self.kl_controller.coef
+        step, stopwatch, kl_coef = self.global_step + 1, Stopwatch(self.placement.device), self.kl_controller.coef
         with stopwatch("step"):
-            rollout = self.collect([prompt for prompt in prompts for _ in range(self.config.group_size)], stopwatch)
-            self.is_mid_update = True
-            experience = self.to_experience(rollout)
-            self.data.buffer.fill(experience)
-            with stopwatch("update"):
-                updates = self.learn()
-            self.kl_controller.update(rollout.kl.mean().item(), len(rollout.completions))
+            rollout = self.collect(prompts, step, stopwatch)
+            with changing_weights():
+                rewards = self.shape_rewards(rollout)
+                self.data.buffer.fill(experience := self.to_experience(rollout, rewards))
+                with stopwatch("update"):
+                    updates = self.learn(step)
+                self.kl_controller.update(rollout.kl.mean().item(), len(rollout.episodes))
         self.samples = rollout.samples()
-        return self.finish_step(self._metrics(rollout, experience, stopwatch) | updates | {"policy/kl_coef": kl_coef})
+        metrics = step_metrics(rollout, stopwatch) | (critic_metrics(experience) if self.critic else {})
+        return self.finish_step(metrics | updates | {"reward/shaped": rewards.mean(), "policy/kl_coef": kl_coef})
 
-    def collect(self, prompts: Sequence[Prompt], stopwatch: Stopwatch) -> Rollout:
-        self.collector.reward.tell_progress(self.global_step, self.trainer.max_steps)
-        rollout = self.collector.collect(prompts, self._seeds(range(len(prompts)), self.step), stopwatch)
-        if self.step == 1 and self.config.has_critic:
-            self.is_mid_update = True
-            with self.placement.unsharded():
-                self.policy.calibrate_value_head(rollout.sequences)
-        return rollout
+    def collect(self, prompts: Sequence[Prompt], step: int, stopwatch: Stopwatch) -> Rollout:
+        """Sample a group of episodes for each prompt."""
+        size = self.config.group_size
+        prompts = [prompt for prompt in prompts for _ in range(size)]
+        self.sampler.engine.sync_weights(self.global_step)
+        self.reward.tell_progress(self.global_step, self.trainer.max_steps)
+        return self.collector.collect(prompts, self._seeds(range(len(prompts)), step), size, stopwatch)
 
-    def to_experience(self, rollout: Rollout) -> Experience:
-        """Turn each completion's reward into its tokens' advantages and returns."""
-        ppo, rewards = self.config.ppo, rollout.rewards.standardised.to(self.placement.device)
+    def shape_rewards(self, rollout: Rollout) -> Tensor:
+        """Return each episode's reward after scaling, clipping and the penalty for truncation, [episodes]."""
+        ppo, rewards = self.config.ppo, rollout.rewards
         if ppo.scale_reward:
-            self.reward_moments.update(rewards)
-            rewards = self.reward_moments(rewards)
+            self.reward_moments.update(on_device := upload(rewards, self.placement.device))
+            rewards = self.reward_moments(on_device).cpu()
         if ppo.reward_clip is not None:
             rewards = rewards.clamp(-ppo.reward_clip, ppo.reward_clip)
-        rewards = rewards - ppo.cut_penalty * rollout.is_truncated.to(rewards)
-        self.means.add({"reward/shaped": rewards})
+        return rewards - ppo.cut_penalty * rollout.is_truncated
+
+    def to_experience(self, rollout: Rollout, rewards: Tensor) -> Experience:
+        """Turn each episode's reward into its tokens' advantages and returns."""
         kl_coef = self.kl_controller.coef if self.config.kl_term == "reward" else 0
         rewards = token_rewards(rewards, rollout.logprobs - rollout.reference_logprobs, rollout.lengths, kl_coef)
-        advantages, returns = ADVANTAGES[ppo.advantage](rewards, rollout.values, rollout.lengths, self.config)
+        advantages, returns = ADVANTAGES[self.config.ppo.advantage](
+            rewards, rollout.values, rollout.lengths, self.config
+        )
         known = rollout.logprobs, rollout.sampler_logprobs, rollout.reference_logprobs, rollout.values
         return Experience(rollout.sequences, *known, advantages, returns)
 
-    def learn(self) -> dict[str, Any]:
+    def learn(self, step: int) -> dict[str, Any]:
         """Update on each minibatch of each epoch, or until the policy has moved by `ppo.kl.stop`."""
-        ppo, updates, first_log_ratio = self.config.ppo, 0, 0.0
-        for minibatch in self.data.buffer.minibatches(ppo.epochs, derive_seed(self.config.seed, "epochs", self.step)):
-            moved, gap = self.accumulate_gradients(minibatch)
+        config, buffer, means, updates = self.config, self.data.buffer, Means(), 0
+        if step == 1 and self.critic:
+            with self.placement.unsharded():
+                self.critic.calibrate(buffer.experience.sequences)
+        is_warm_up, seed = step <= config.critic.warmup_steps, derive_seed(config.seed, "epochs", step)
+        for minibatch in buffer.minibatches(config.minibatch_size, config.ppo.epochs, seed):
+            losses = [ppo_loss(self.actor_critic, minibatch, config, self.kl_controller.coef)]
+            if config.mix.train and not is_warm_up:
+                rows = self.data.mix_batch(config.mix.batch_size, (step - 1) * config.updates_a_step + updates)
+                losses.append(mix_loss(self.policy, rows, config.mix.coef))
+            measures, *mixed = self.updater.backward(*losses)
             if updates == 0:
-                first_log_ratio = gap
-            elif ppo.kl.stop is not None and moved > ppo.kl.stop:
+                first_log_ratio = measures["gap"].max()
+            means.add(per_token := token_means(measures, len(minibatch.logprobs)), weight=len(minibatch.logprobs))
+            if updates and config.ppo.kl.stop is not None and per_token["policy/step_kl"] > config.ppo.kl.stop:
                 self.zero_grad()
                 break
-            if self.step <= self.config.critic.warmup_steps:
-                self.policy.model.zero_grad()
-            elif self.config.mix.train:
-                self.accumulate_mix(self.data.mix_batch(self.step, updates))
-            self.means.add(self.updater.apply())
+            if is_warm_up:
+                self.policy.zero_grad()
+            if mixed:
+                means.add({"loss/mix": mixed[0]["loss"].sum() / config.mix.coef})
+            means.add(self.updater.apply())
             updates += 1
-        return {"optim/updates": updates, "policy/first_log_ratio": first_log_ratio}
-
-    def accumulate_gradients(self, minibatch: Experience) -> tuple[float, float]:
-        """Return the mean KL a token from the rollout's policy, and the largest gap to the sampler."""
-        config, weights = self.config, minibatch.weights(self.config.ppo.average_by)
-
-        def measure(rows: list[int]) -> dict[str, Tensor]:
-            experience = minibatch.select(rows)
-            now = self.policy(experience.sequences, config.sampling.temperature, entropy=config.ppo.entropy_coef > 0)
-            losses, logged = token_losses(now, experience, config, self.kl_controller.coef)
-            return {
-                "loss": (losses * weights[minibatch.tokens_of(rows)]).sum(),
-                "gap": (now.logprobs - experience.sampler_logprobs).abs().max(),
-                **{name: values.float().sum() for name, values in logged.items()},
-            }
-
-        measures = self.updater.accumulate(minibatch.sequences, self.policy.micro_batches, measure)
-        means = {name: sums.sum() / len(weights) for name, sums in measures.items() if name not in ("loss", "gap")}
-        self.means.add(means, weight=len(weights))
-        return means["policy/step_kl"].item(), measures["gap"].max().item()
-
-    def accumulate_mix(self, batch: Sequence[Tokens]) -> None:
-        """Add the gradient of a language-modelling loss on other text, as InstructGPT does against forgetting."""
-        coef, tokens = self.config.mix.coef, sum(row.targets for row in batch)
-
-        def measure(rows: list[int]) -> dict[str, Tensor]:
-            return {"loss": -coef * self.policy([batch[row] for row in rows], valued=False).logprobs.sum() / tokens}
-
-        losses = self.updater.accumulate(batch, self.policy.micro_batches, measure)["loss"]
-        self.means.add({"loss/mix": losses.sum() / coef})
+        return means.metrics | {"optim/updates": updates, "policy/first_log_ratio": first_log_ratio}
 
     def on_validation_start(self) -> None:
         super().on_validation_start()
-        self.means = Means()
+        self.val_means.metrics.clear()
 
     def validation_step(self, prompts: Sequence[Prompt], batch_idx: int) -> None:
         # Every validation has the same noise, so what changes from one to the next is the policy.
         rows = range(batch_idx * VALIDATION_BATCH, batch_idx * VALIDATION_BATCH + len(prompts))
-        rollout = self.collector.collect(prompts, self._seeds(rows, "validation"), Stopwatch(self.placement.device))
-        self.means.add(validation_metrics(rollout))
+        self.sampler.engine.sync_weights(self.global_step)
+        rollout = self.collector.collect(prompts, self._seeds(rows, "validation"), 1, Stopwatch(self.placement.device))
+        self.val_means.add(validation_metrics(rollout))
         self.samples += rollout.samples()
 
     def on_validation_epoch_end(self) -> None:
-        if self.config.mix.train and (rows := self.data.mix.val):
-            logprobs = self.ranks.map_tensors(lambda own: self.policy(own, valued=False).logprobs, rows)
-            self.means.add({"val/mix_perplexity": logprobs.mean().neg().exp()})
-        self.validation_metrics = self.report(self.means.metrics)
+        if self.data.mix and (rows := self.data.mix.val):
+            with self.placement.autocast():
+                logprobs = self.ranks.map_tensors(self.policy.logprobs, rows)
+            self.val_means.add({"val/mix_perplexity": logprobs.mean().neg().exp()})
+        self.validation_metrics = self.report(self.val_means.metrics)
 
-    def configure_model(self) -> None:
-        if self.is_built:
-            return
+    def load_for_training(self, placement: Placement) -> None:
         # The reward comes first: it is the likelier to be mistyped, and the quicker to load.
-        config, placement = self.config, placement_under(self.trainer, self.config, self.source)
-        reward = self._own_reward or RewardTerms.build(config.reward, placement)
-        reward.ranks, reward.on_error = placement.ranks, config.reward_errors
-        reward.check(prompt.record for prompt in (*self.data.split.train, *self.data.split.val))
-        self.load(placement, self.data.formatter)
-        sampler = Sampler(self.policy, self.formatter, config.sampling, config.hardware.max_rows)
-        self.collector = Collector(sampler, reward, config.minibatch_size, self.ranks)
+        self.reward = self._own_reward or RewardTerms.build(self.config.reward, placement)
+        self.reward.ranks, self.reward.on_error = placement.ranks, self.config.reward_errors
+        self.reward.check(prompt.record for prompt in (*self.data.split.train, *self.data.split.val))
+        super().load_for_training(placement)
+
+    @cached_property
+    def sampler(self) -> Sampler[BuiltinEngine]:
+        """Made on first use. What is compiled inside Lightning's context for loading would be compiled again."""
+        # Where the engine's hidden states are exact, it values them too, which spares the critic a pass.
+        critic = self.critic
+        readout = critic.head if critic and critic.is_shared and self.policy.backbone.is_float32 else None
+        return builtin_sampler(self.policy, self.formatter, self.config.sampling, readout, trains=True)
+
+    @property
+    def collector(self) -> Collector:
+        models = self.actor_critic, self.reference
+        return Collector(self.sampler, *models, self.reward, self.config.minibatch_size, self.ranks)
+
+    def workload(self) -> Workload:
+        return replace(super().workload(), reward_models=()) if self._own_reward else super().workload()
 
     def build(self, placement: Placement, formatter: Formatter) -> None:
         if placement.for_export:
             self.policy = load_policy(self.source, placement, self.config.adapter)
+            self.critic: Critic | None = None
             return
-        self.policy = load_ppo_policy(self.source, placement, self.config.adapter, self._add_critic)
+        self.policy, self.reference = load_with_reference(self.source, placement, self.config.adapter)
+        self.critic = self._load_critic() if self.config.has_critic else None
+        allow_checkpointing(self.policy.lm, placement.budget)
+        if self.critic and self.critic.model is not None:
+            allow_checkpointing(self.critic.model, placement.budget)
         if placement.shards:
             placement.shards.will_sample_from(self.policy.model)
         self.reward_moments.to(placement.device)
-        if self.config.hardware.activation_checkpointing:
-            self.policy.checkpoint_activations()
 
-    def _add_critic(self, policy: Policy) -> None:
+    def _load_critic(self) -> Critic:
         config, source, room = self.config, self.source, self.formatter.format.max_length
-        if isinstance(config.critic, SeparateCritic):
-            start = locate(config.critic.name, "critic.name", source.trusted) if config.critic.name else source
-            longest = room and room + config.sampling.max_new_tokens
-            policy.critic, policy.value_head = load_critic(start, source, config.adapter, self.placement, longest)
-            self._critic_fingerprint = fingerprint_of(start)
-        elif config.has_critic:
-            policy.value_head = ValueHead(policy.width).to(self.placement.device)
+        if not isinstance(config.critic, SeparateCritic):
+            return shared_critic(self.policy, self.placement)
+        start = locate(config.critic.name, "critic.name", source.trusted) if config.critic.name else source
+        self._critic_fingerprint = fingerprint_of(start)
+        return load_critic(
+            start, source, config.adapter, self.placement, room and room + config.sampling.max_new_tokens
+        )
+
+    @property
+    def actor_critic(self) -> ActorCritic:
+        return ActorCritic(self.policy, self.critic)
+
+    def fast_paths(self) -> FastPaths:
+        engine = self.sampler.engine
+        reuse = engine.has_exact_logprobs or "below float32, decoding rounds otherwise than a full pass"
+        return self.policy.fast_paths | engine.fast_paths | {"sampler_logprobs": reuse}
 
     def parameter_groups(self) -> list[dict[str, Any]]:
-        config, head, backbone = self.config, self.policy.value_head, self.policy.critic
-        policy = self.group(self.policy.model, config.learning_rate(self.policy.width))
-        if head is None:
+        config, critic = self.config, self.critic
+        policy = self.group(self.policy, config.learning_rate(self.policy.width))
+        if critic is None:
             return [policy]
-        if not isinstance(critic := config.critic, SeparateCritic):
-            return [policy, self.group(head, critic.lr)]
-        assert backbone is not None
-        rate = config.default_rate(backbone.adapter, backbone.width) if critic.lr is None else critic.lr
-        return [policy, self.group(head, critic.head_lr), self.group(backbone, rate)]
+        if not isinstance(settings := config.critic, SeparateCritic):
+            return [policy, self.group(critic.head, settings.lr)]
+        assert critic.model is not None
+        usual = config.default_rate("none" if config.trains_every_weight else "lora", state_width(critic.model))
+        rate = usual if settings.lr is None else settings.lr
+        return [policy, self.group(critic.head, settings.head_lr), self.group(critic.model, rate)]
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        left_out = tuple(self.stored_names.values()) if self.placement.for_export else ()  # An export has no critic.
+        super().load_state_dict({name: x for name, x in state_dict.items() if not name.startswith(left_out)})
 
     def train(self, mode: bool = True) -> Self:
         """Stay in eval mode, since dropout would move the probability ratio without any update."""
         return super().train(False)
 
-    def write_model(self, folder: Path, merged: bool | None) -> None:
+    def write_model(self, folder: Path, merged: bool) -> None:
         export_policy(self.policy, self.formatter, folder, merged)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -238,10 +268,48 @@ class PPOModule(Stage[PPOConfig]):
         ):
             self.kl_controller.coef = checkpoint["kl_coef"]
 
-    def _metrics(self, rollout: Rollout, experience: Experience, stopwatch: Stopwatch) -> dict[str, Any]:
-        self.means.add(completion_metrics(rollout))
-        metrics = self.means.metrics | rollout_metrics(rollout, stopwatch.seconds["step"]) | stopwatch.metrics()
-        return metrics | (critic_metrics(experience) if self.config.has_critic else {})
-
     def _seeds(self, rows: range, occasion: int | str) -> list[int]:
         return [derive_seed(self.config.seed, "sample", occasion, row) for row in rows]
+
+
+def _workload(config: PPOConfig, prompts: Sequence[Prompt]) -> Workload:
+    return Workload(
+        longest=max(len(prompt.ids) for prompt in prompts) + config.sampling.max_new_tokens,
+        rows_an_update=config.minibatch_size,
+        sampled_rows=max(config.ppo.rollout_size, VALIDATION_BATCH),
+        has_reference=True,
+        critic=config.critic if isinstance(config.critic, SeparateCritic) else None,
+        reward_models=local_models(config.reward),
+    )
+
+
+def _card_line(config: PPOConfig) -> str:
+    method = "PPO" if config.has_critic else config.ppo.advantage.upper()
+    return f"A language model trained by {method} against a reward, with a KL penalty towards its starting model"
+
+
+def _notes(config: PPOConfig, split: Split, ranks: int) -> Iterator[str]:
+    if isinstance(config.reward, SentimentReward):
+        own_job = "data.train=FILE reward=function reward.function=FILE.py:NAME sampling.max_new_tokens=N"
+        yield from demo_note(config, "reviews.txt", own_job)
+    if ranks > 1 and (share := ceil(config.ppo.rollout_size / ranks)) < FEW_ROWS_A_RANK:
+        yield (
+            f"Each of the {ranks} ranks samples at most {share} rows, hardly faster than one rank samples all. "
+            f"Raise ppo.rollout_size to {4 * FEW_ROWS_A_RANK * ranks} or so to use them."
+        )
+
+
+SPEC = StageSpec(
+    config=PPOConfig,
+    module=PPOModule,
+    encode=lambda config, model: DataReader.for_prompts(config.data, model, config.sampling.max_new_tokens),
+    workload=_workload,
+    card_line=_card_line,
+    default_steps=100,
+    goal=Goal("val/reward", 1),
+    exports_best=False,  # A reward means little without its KL.
+    samples_in_training=True,
+    mix=lambda config: config.mix if config.mix.train else None,
+    callbacks=lambda config: [Health(config.ppo.rollout_size)],
+    notes=_notes,
+)

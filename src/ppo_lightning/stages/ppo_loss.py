@@ -1,12 +1,50 @@
 """PPO's loss, put together from its terms as the config says."""
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
 from ppo_lightning.config.stages import PPOConfig
 from ppo_lightning.data.buffer import Experience
-from ppo_lightning.models.policy import TokenScores
+from ppo_lightning.models.actor_critic import ActorCritic, TokenScores
+from ppo_lightning.models.policy import Policy
 from ppo_lightning.rl.kl import k3
 from ppo_lightning.rl.losses import clipped_policy_loss, clipped_value_loss
+from ppo_lightning.sequences import Tokens
+from ppo_lightning.stages.updater import Loss
+from ppo_lightning.transfers import upload
+
+
+def ppo_loss(models: ActorCritic, minibatch: Experience, config: PPOConfig, kl_coef: float) -> Loss:
+    """Return PPO's loss. It measures the sums of what is logged, and the largest `gap` to the sampler."""
+    weights, device = minibatch.weights(config.ppo.average_by), models.policy.device
+
+    def measure(rows: list[int]) -> dict[str, Tensor]:
+        experience = minibatch.select(rows).to(device)
+        now = models.score(experience.sequences, config.sampling.temperature, entropy=config.ppo.entropy_coef > 0)
+        losses, logged = token_losses(now, experience, config, kl_coef)
+        return {
+            "loss": (losses * upload(weights[minibatch.tokens_of(rows)], device)).sum(),
+            "gap": (now.logprobs - experience.sampler_logprobs).abs().max(),
+            **{name: values.float().sum() for name, values in logged.items()},
+        }
+
+    return Loss(minibatch.sequences, [len(row.ids) for row in minibatch.sequences], models.micro_batches, measure)
+
+
+def token_means(measures: dict[str, Tensor], tokens: int) -> dict[str, Tensor]:
+    """Return what `ppo_loss` has logged over a minibatch of this many tokens, as means."""
+    return {name: sums.sum() / tokens for name, sums in measures.items() if name not in ("loss", "gap")}
+
+
+def mix_loss(policy: Policy, batch: Sequence[Tokens], coef: float) -> Loss:
+    """Return a language-modelling loss on other text, which InstructGPT adds against forgetting."""
+    tokens = sum(row.targets for row in batch)
+
+    def measure(rows: list[int]) -> dict[str, Tensor]:
+        return {"loss": -coef * policy([batch[row] for row in rows]).logprobs.sum() / tokens}
+
+    return Loss(batch, [len(row.ids) for row in batch], policy.backbone.micro_batches, measure)
 
 
 def token_losses(

@@ -10,10 +10,11 @@ from torchmetrics.functional import explained_variance
 
 from ppo_lightning.data.buffer import Experience
 from ppo_lightning.rollout.collector import Rollout
+from ppo_lightning.stopwatch import Stopwatch
 
 
 class Means:
-    """Named means over everything added since they were last reported. Every rank adds the same."""
+    """Named means of numbers on the host. Every rank adds the same."""
 
     def __init__(self) -> None:
         self.metrics: dict[str, Metric] = {}
@@ -22,20 +23,20 @@ class Means:
         for name, value in values.items():
             if name not in self.metrics:
                 self.metrics[name] = MeanMetric(nan_strategy="disable", sync_on_compute=False)
-            self.metrics[name].update(torch.as_tensor(value).detach().float().cpu(), weight)
+            self.metrics[name].update(torch.as_tensor(value).float(), weight)
 
 
 def completion_metrics(rollout: Rollout) -> dict[str, Tensor]:
     """Return what training and validation both average, with one value a completion or a token."""
     return {
-        "reward/mean": rollout.rewards.total,
-        **{name: scores[~scores.isnan()] for name, scores in rollout.rewards.terms.items() if not scores.isnan().all()},
+        "reward/mean": rollout.scores.total,
+        **{name: scores[~scores.isnan()] for name, scores in rollout.scores.terms.items() if not scores.isnan().all()},
         "policy/kl": rollout.kl,
-        "policy/entropy": torch.tensor([entropy for done in rollout.completions for entropy in done.entropies]),
+        "policy/entropy": torch.tensor([entropy for done in rollout.episodes for entropy in done.entropies]),
         "completion/length": rollout.lengths,
         "completion/cut_share": rollout.is_truncated,
-        "completion/empty_share": torch.tensor([not done.text.strip() for done in rollout.completions]),
-        "completion/repetition": torch.tensor([_repetition(done.tokens) for done in rollout.completions]),
+        "completion/empty_share": torch.tensor([not done.text.strip() for done in rollout.episodes]),
+        "completion/repetition": torch.tensor([_repetition(row.target_ids) for row in rollout.sequences]),
     }
 
 
@@ -45,16 +46,18 @@ def validation_metrics(rollout: Rollout) -> dict[str, Tensor]:
     return {f"val/{name.split('/', 1)[-1]}": value for name, value in named.items()}
 
 
-def rollout_metrics(rollout: Rollout, seconds: float) -> dict[str, Any]:
-    """Return a training step's totals, given how long it took."""
+def step_metrics(rollout: Rollout, stopwatch: Stopwatch) -> dict[str, Any]:
+    """Return what a training step reports of its rollout and its time."""
     completion_tokens = len(rollout.logprobs)
     return {
-        "reward/std": rollout.rewards.total.std(correction=0),
-        "reward/failed": rollout.rewards.failed,
-        "reward/unjudged": rollout.rewards.unjudged,
+        **{name: values.float().mean() for name, values in completion_metrics(rollout).items()},
+        **stopwatch.metrics(),
+        "reward/std": rollout.scores.total.std(correction=0),
+        "reward/failed": rollout.scores.failed,
+        "reward/unjudged": rollout.scores.unjudged,
         "tokens/prompt": sum(len(prompt.ids) for prompt in rollout.prompts),
         "tokens/completion": completion_tokens,
-        "tokens/per_s": completion_tokens / seconds,
+        "tokens/per_s": completion_tokens / stopwatch.seconds["step"],
     }
 
 

@@ -1,7 +1,7 @@
 """Training a reward model, on scores or on preference pairs."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,23 +10,30 @@ from torch import Tensor
 from torchmetrics import CatMetric
 from torchmetrics.functional import mean_absolute_error, pearson_corrcoef, spearman_corrcoef
 
-from ppo_lightning.blocks import checkpoint_activations
+from ppo_lightning.blocks import allow_checkpointing
 from ppo_lightning.config.stages import RewardConfig
 from ppo_lightning.data.examples import PreferenceExample
 from ppo_lightning.data.formatter import Formatter
+from ppo_lightning.data.source import DataReader
+from ppo_lightning.data.split import Split
 from ppo_lightning.errors import UserError
+from ppo_lightning.fast_paths import TURNED_OFF, FastPaths
+from ppo_lightning.kernels.lora import fuse_lora
 from ppo_lightning.models.export import export_scorer
 from ppo_lightning.models.loading import Placement
 from ppo_lightning.models.scorer import new_scorer, padding_id
 from ppo_lightning.rl.losses import bradley_terry_loss
 from ppo_lightning.sequences import packed_groups
+from ppo_lightning.stages.memory import Workload
+from ppo_lightning.stages.spec import StageSpec, demo_note
 from ppo_lightning.stages.supervised import SupervisedStage
+from ppo_lightning.transfers import upload
 
 
 class RewardModule(SupervisedStage[RewardConfig]):
     """Trains a model that scores a text: by squared error on scores, or by Bradley-Terry on pairs."""
 
-    config_class = RewardConfig
+    stage = "reward"
     merges_by_default = True
 
     def setup(self, stage: str) -> None:
@@ -41,9 +48,15 @@ class RewardModule(SupervisedStage[RewardConfig]):
         config, pad = self.config, padding_id(formatter.tokenizer)
         scorer = new_scorer(self.source, config.adapter, config.reward_model.head, placement, pad)
         self.scorer = placement.shard(scorer)
-        if config.hardware.activation_checkpointing:
-            checkpoint_activations(self.scorer.model)
+        allow_checkpointing(scorer.model, placement.budget)
         self.val_outputs = CatMetric(nan_strategy="disable", sync_on_compute=False)
+        self._fast_paths: FastPaths = scorer.model.fast_paths | dict.fromkeys(("fused_lora", "no_mask"), TURNED_OFF)
+        if placement.kernels and not placement.for_export:
+            with placement.unsharded():
+                self._fast_paths |= {"fused_lora": fuse_lora(scorer), "no_mask": scorer.try_without_mask()}
+
+    def fast_paths(self) -> FastPaths:
+        return self._fast_paths
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         width = self.scorer.model.get_input_embeddings().embedding_dim
@@ -51,15 +64,18 @@ class RewardModule(SupervisedStage[RewardConfig]):
 
     def micro_batches(self, batch: Sequence[PreferenceExample]) -> list[list[int]]:
         if any(row.score is None for row in batch) and not self.placement.shards:
-            return packed_groups([sum(map(len, row.sides)) for row in batch], self.scorer.max_tokens)
+            return packed_groups(self.lengths(batch), self.placement.budget.max_tokens)
         return self.scorer.micro_batches([len(row.sides) * max(map(len, row.sides)) for row in batch])
 
     def losses(self, rows: Sequence[PreferenceExample]) -> Tensor:
         # Sharded ranks must make the same number of passes.
         return self._losses(self._outputs(rows, one_pass=bool(self.placement.shards)), rows)
 
-    def size(self, batch: Sequence[PreferenceExample]) -> tuple[int, int]:
-        return len(batch), sum(len(side) for row in batch for side in row.sides)
+    def count_losses(self, batch: Sequence[PreferenceExample]) -> int:
+        return len(batch)
+
+    def lengths(self, batch: Sequence[PreferenceExample]) -> list[int]:
+        return [sum(map(len, row.sides)) for row in batch]
 
     def on_validation_start(self) -> None:
         super().on_validation_start()
@@ -82,12 +98,12 @@ class RewardModule(SupervisedStage[RewardConfig]):
             quality = _regression(outputs[:, 0], lengths[:, 0], outputs.new_tensor([row.score for row in rows]))
         self.validation_metrics = self.report({"val/loss": self._losses(outputs, rows).mean(), **quality})
 
-    def write_model(self, folder: Path, merged: bool | None) -> None:
-        if merged is False and self.source.adapter:
+    def write_model(self, folder: Path, merged: bool) -> None:
+        if not merged and self.source.adapter:
             raise UserError(
                 "This reward model lies over an earlier adapter, so it is whole only merged. Set merged=true."
             )
-        export_scorer(self.scorer, self.formatter, folder, merged=merged is not False)
+        export_scorer(self.scorer, self.formatter, folder, merged)
 
     def _outputs(self, rows: Sequence[PreferenceExample], one_pass: bool = False) -> Tensor:
         """Return [rows, sides]."""
@@ -96,7 +112,7 @@ class RewardModule(SupervisedStage[RewardConfig]):
     def _losses(self, outputs: Tensor, rows: Sequence[PreferenceExample]) -> Tensor:
         if rows[0].score is None:
             return bradley_terry_loss(outputs[:, 0], outputs[:, 1], self.config.reward_model.margin)
-        return (outputs[:, 0] - outputs.new_tensor([row.score for row in rows])).square()
+        return (outputs[:, 0] - upload([row.score for row in rows], outputs.device, outputs.dtype)).square()
 
 
 def _accuracy(pairs: Tensor) -> Tensor:
@@ -113,3 +129,26 @@ def _regression(outputs: Tensor, lengths: Tensor, scores: Tensor) -> dict[str, T
                 metrics[f"{prefix}pearson"] = pearson_corrcoef(predictions, scores)
             metrics[f"{prefix}spearman"] = spearman_corrcoef(predictions, scores)
     return metrics
+
+
+def _workload(config: RewardConfig, rows: Sequence[PreferenceExample]) -> Workload:
+    longest = max(sum(map(len, row.sides)) for row in rows)
+    return Workload(longest=longest, rows_an_update=config.batch_size, has_lm_head=False)
+
+
+def _notes(config: RewardConfig, split: Split, ranks: int) -> Iterator[str]:
+    yield from demo_note(config, "preferences.jsonl", "data.train=FILE")
+    if not split.val:
+        yield "Without validation, no mean and deviation are recorded. In PPO, set ppo.scale_reward=true."
+
+
+SPEC = StageSpec(
+    config=RewardConfig,
+    module=RewardModule,
+    encode=lambda config, model: DataReader.for_preferences(config.data, model),
+    workload=_workload,
+    card_line=lambda config: "A reward model trained on scores or preference pairs",
+    default_epochs=1,
+    writes_text=False,
+    notes=_notes,
+)

@@ -1,6 +1,7 @@
 """Supervised pretraining of the actor."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -9,15 +10,20 @@ from torch import Tensor
 from torchmetrics import MeanMetric
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from ppo_lightning.blocks import allow_checkpointing
 from ppo_lightning.config.stages import SFTConfig
 from ppo_lightning.data.formatter import Formatter
-from ppo_lightning.data.source import prompt_room
-from ppo_lightning.generation.sampler import Sampler
+from ppo_lightning.data.source import DataReader, prompt_room
+from ppo_lightning.fast_paths import FastPaths
+from ppo_lightning.generation.builtin import BuiltinEngine
+from ppo_lightning.generation.sampler import Sampler, builtin_sampler
 from ppo_lightning.models.export import export_policy
 from ppo_lightning.models.loading import Placement
 from ppo_lightning.models.policy import load_policy
 from ppo_lightning.seeding import derive_seed
 from ppo_lightning.sequences import Tokens
+from ppo_lightning.stages.memory import Workload
+from ppo_lightning.stages.spec import StageSpec, demo_note
 from ppo_lightning.stages.supervised import SupervisedStage
 
 OPENING_TOKENS = 4
@@ -30,7 +36,7 @@ class SFTModule(SupervisedStage[SFTConfig]):
     A loaded `model` and its `tokenizer` take the place of `config.model.name`. A copy of it is trained.
     """
 
-    config_class = SFTConfig
+    stage = "sft"
 
     def __init__(
         self,
@@ -43,39 +49,46 @@ class SFTModule(SupervisedStage[SFTConfig]):
         self.use_loaded(model, tokenizer)
 
     def build(self, placement: Placement, formatter: Formatter) -> None:
-        config = self.config
-        self.policy = load_policy(self.source, placement, config.adapter)
-        if config.hardware.activation_checkpointing:
-            self.policy.checkpoint_activations()
-        self.sampler = Sampler(self.policy, formatter, config.sampling, config.hardware.max_rows)
+        self.policy = load_policy(self.source, placement, self.config.adapter)
+        allow_checkpointing(self.policy.lm, placement.budget)
         self.val_loss = MeanMetric(sync_on_compute=False).to(placement.device)
+
+    @cached_property
+    def sampler(self) -> Sampler[BuiltinEngine] | None:
+        return builtin_sampler(self.policy, self.formatter, self.config.sampling) if self.config.sft.samples else None
+
+    def fast_paths(self) -> FastPaths:
+        return self.policy.fast_paths | (self.sampler.engine.fast_paths if self.sampler else {})
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         return [self.group(self.policy, self.config.learning_rate(self.policy.width))]
 
     def micro_batches(self, batch: Sequence[Tokens]) -> list[list[int]]:
-        return self.policy.micro_batches(batch)
+        return self.policy.backbone.micro_batches(batch)
 
     def losses(self, rows: Sequence[Tokens]) -> Tensor:
         return -self.policy(rows).logprobs
 
-    def size(self, batch: Sequence[Tokens]) -> tuple[int, int]:
-        return sum(row.targets for row in batch), sum(len(row.ids) for row in batch)
+    def count_losses(self, batch: Sequence[Tokens]) -> int:
+        return sum(row.targets for row in batch)
+
+    def lengths(self, batch: Sequence[Tokens]) -> list[int]:
+        return [len(row.ids) for row in batch]
 
     def validation_step(self, batch: Sequence[Tokens], batch_idx: int) -> None:
-        self.val_loss.update(
-            -self.ranks.map_tensors(lambda own: self.policy(own).logprobs, batch).to(self.placement.device)
-        )
+        self.val_loss.update(-self.ranks.map_tensors(self.policy.logprobs, batch).to(self.val_loss.device))
 
     def on_validation_epoch_end(self) -> None:
         self.samples = self._sample(self.data.split.val[: self.config.sft.samples])
         perplexity = torch.exp(self.val_loss.compute())
         self.validation_metrics = self.report({"val/loss": self.val_loss, "val/perplexity": perplexity})
 
-    def write_model(self, folder: Path, merged: bool | None) -> None:
+    def write_model(self, folder: Path, merged: bool) -> None:
         export_policy(self.policy, self.formatter, folder, merged)
 
     def _sample(self, rows: Sequence[Tokens]) -> list[dict[str, Any]]:
+        if self.sampler is None:
+            return []
         starts = (row.spans[-1][0] for row in rows)
         prompts = [
             list(row.ids[: start if start > 1 else min(OPENING_TOKENS, len(row.ids) - 1)])
@@ -92,3 +105,19 @@ class SFTModule(SupervisedStage[SFTConfig]):
             }
             for completion in self.sampler.sample_on(self.ranks, prompts, seeds)
         ]
+
+
+def _workload(config: SFTConfig, rows: Sequence[Tokens]) -> Workload:
+    longest = max(len(row.ids) for row in rows)
+    return Workload(longest=longest, rows_an_update=config.batch_size, sampled_rows=config.sft.samples)
+
+
+SPEC = StageSpec(
+    config=SFTConfig,
+    module=SFTModule,
+    encode=lambda config, model: DataReader.for_exchanges(config.data, model, config.sft.loss_on == "all"),
+    workload=_workload,
+    card_line=lambda config: "A language model trained by supervised fine-tuning",
+    default_epochs=3,
+    notes=lambda config, split, ranks: demo_note(config, "instructions.jsonl", "data.train=FILE"),
+)

@@ -6,7 +6,9 @@ from typing import Any, Self, TypeVar
 from torch import Tensor
 
 from ppo_lightning.config.stages import SupervisedConfig
+from ppo_lightning.errors import changing_weights
 from ppo_lightning.stages.base import Stage
+from ppo_lightning.stages.updater import Loss
 from ppo_lightning.stopwatch import Stopwatch
 
 Config = TypeVar("Config", bound=SupervisedConfig)
@@ -21,22 +23,25 @@ class SupervisedStage(Stage[Config]):
         """Return the loss of each token or row that counts."""
         raise NotImplementedError
 
-    def size(self, batch: Sequence[Any]) -> tuple[int, int]:
-        """Return how many losses a batch has, and how many tokens."""
+    def count_losses(self, batch: Sequence[Any]) -> int:
+        raise NotImplementedError
+
+    def lengths(self, batch: Sequence[Any]) -> list[int]:
+        """Return the tokens in each row."""
         raise NotImplementedError
 
     def training_step(self, batch: Sequence[Any]) -> dict[str, Any]:
-        (count, tokens), stopwatch = self.size(batch), Stopwatch(self.placement.device)
+        count, lengths, stopwatch = self.count_losses(batch), self.lengths(batch), Stopwatch(self.placement.device)
 
         def measure(rows: list[int]) -> dict[str, Tensor]:
             return {"loss": self.losses([batch[row] for row in rows]).sum() / count}
 
         with stopwatch("step"):
-            loss = self.updater.accumulate(batch, self.micro_batches, measure)["loss"].sum()
-            self.is_mid_update = True
-            update = self.updater.apply()
-        speed = {"tokens/total": tokens, "tokens/per_s": tokens / stopwatch.seconds["step"]}
-        return self.finish_step({"train/loss": loss, **update, **speed, **stopwatch.metrics()})
+            (measures,) = self.updater.backward(Loss(batch, lengths, self.micro_batches, measure))
+            with changing_weights():
+                update = self.updater.apply()
+        speed = {"tokens/total": sum(lengths), "tokens/per_s": sum(lengths) / stopwatch.seconds["step"]}
+        return self.finish_step({"train/loss": measures["loss"].sum(), **update, **speed, **stopwatch.metrics()})
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         super().on_train_batch_start(batch, batch_idx)

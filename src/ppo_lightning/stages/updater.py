@@ -4,28 +4,43 @@ import logging
 import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from lightning import LightningModule
+from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor, nn
 
+from ppo_lightning.budget import Budget
 from ppo_lightning.config.groups import OptimSettings
 from ppo_lightning.errors import UserError
 from ppo_lightning.models.weights import whole
 from ppo_lightning.ranks import Ranks
 from ppo_lightning.rl.schedule import lr_share
+from ppo_lightning.stages.strategy import ShardedStrategy
+from ppo_lightning.transfers import upload
 
 log = logging.getLogger(__name__)
 
-Row = TypeVar("Row")
+
+class Loss(NamedTuple):
+    """A loss over a batch, of which each rank computes its share in micro-batches."""
+
+    batch: Sequence[Any]
+    lengths: Sequence[int]
+    """The tokens in each row."""
+    plan: Callable[[list[Any]], list[list[int]]]
+    """Groups rows into micro-batches."""
+    measure: Callable[[list[int]], dict[str, Tensor]]
+    """Turns a micro-batch into scalars, of which `loss` is its part of the loss."""
 
 
 class Updater:
     """Takes a module's updates so that its `global_step` rises once a step, however many updates that has."""
 
-    def __init__(self, module: LightningModule, optim: OptimSettings, ranks: Ranks) -> None:
-        self.module, self.optim, self.ranks = module, optim, ranks
+    def __init__(self, module: LightningModule, optim: OptimSettings, ranks: Ranks, budget: Budget) -> None:
+        self.module, self.optim, self.ranks, self.budget = module, optim, ranks, budget
         self.skipped_in_a_row = 0
 
     def begin_step(self, full_rates: Sequence[float]) -> None:
@@ -34,29 +49,45 @@ class Updater:
         for group, rate in zip(self.module.trainer.optimizers[0].param_groups, full_rates, strict=True):
             group["lr"] = rate * share
 
-    def accumulate(
-        self,
-        batch: Sequence[Row],
-        plan: Callable[[list[Row]], list[list[int]]],
-        measure: Callable[[list[int]], dict[str, Tensor]],
-    ) -> dict[str, Tensor]:
-        """Add up the gradient of a batch, of which each rank takes its share in the micro-batches that `plan` gives.
+    def backward(self, *losses: Loss) -> list[dict[str, Tensor]]:
+        """Compute the gradient of the losses' sum. If memory runs out, start again in smaller passes.
 
-        `measure` turns rows into scalars, of which `loss` is their part of the loss. Return each of those for every
-        micro-batch of every rank, [micro-batches].
+        Return what each loss has measured in every micro-batch of every rank, on the host: [micro-batches].
         """
-        shares = self.ranks.shares(len(batch))
-        plans = [[[share[row] for row in rows] for rows in plan([batch[row] for row in share])] for share in shares]
-        own, passes, table = plans[self.ranks.index], max(map(len, plans)), []
-        unsynchronised = getattr(self.module.trainer.strategy, "block_backward_sync", nullcontext)
-        for number in range(passes):
-            # A rank that has run out of rows still joins the collectives, with a pass that counts for nothing.
+
+        def accumulate_all() -> list[dict[str, Tensor]]:
+            self.module.zero_grad()
+            # Ranks that have not met in a collective can each fail, and agree afterwards to start again.
+            with getattr(self.module.trainer.strategy, "block_backward_sync", nullcontext)():
+                return [self._accumulate(loss) for loss in losses]
+
+        self.budget.agree(self.ranks)
+        shrink = partial(self.budget.shrink_update, [length for loss in losses for length in loss.lengths])
+        tables = self.budget.retrying("an update", accumulate_all, shrink, self.ranks)
+        if isinstance(self.module.trainer.strategy, DDPStrategy):
+            # A backward pass that adds nothing, in which DDP averages all that the others have added.
+            weight = next(weight for weight in self.module.parameters() if weight.grad is not None)
+            self.module.manual_backward(weight.flatten()[:0].sum())
+        return [
+            {name: torch.cat([table[name] for table in of_ranks]) for name in of_ranks[0]}
+            for of_ranks in zip(*self.ranks.gather(tables), strict=True)
+        ]
+
+    def _accumulate(self, loss: Loss) -> dict[str, Tensor]:
+        """Add up the gradient of this rank's share of a batch, and wait for the device only once, at the end."""
+        shares = self.ranks.shares(len(loss.batch))
+        plans = [
+            [[share[row] for row in rows] for rows in loss.plan([loss.batch[row] for row in share])] for share in shares
+        ]
+        own, table = plans[self.ranks.index], []
+        # Sharded ranks meet in every pass, so one that has run out of rows makes passes that count for nothing.
+        is_sharded = isinstance(self.module.trainer.strategy, ShardedStrategy)
+        for number in range(max(map(len, plans)) if is_sharded else max(len(own), 1)):
             rows, counts = (own[number], 1) if number < len(own) else ([0], 0)
-            with unsynchronised() if number < passes - 1 else nullcontext():
-                measures = measure(rows)
-                self.module.manual_backward(measures["loss"] * counts * self.ranks.count)  # Ranks are averaged.
+            measures = loss.measure(rows)
+            self.module.manual_backward(measures["loss"] * (counts * self.ranks.count))  # Ranks are averaged.
             table.append(torch.stack([*measures.values()]).detach() * counts)
-        return dict(zip(measures, torch.cat(self.ranks.gather(torch.stack(table).cpu())).T, strict=True))
+        return dict(zip(measures, torch.stack(table).cpu().T, strict=True))
 
     def apply(self) -> dict[str, float]:
         """Clip the gradients and take an optimizer step, unless they are not finite. Return the metrics of that."""
@@ -64,7 +95,9 @@ class Updater:
         if scaler := getattr(self.module.trainer.precision_plugin, "scaler", None):
             scaler.unscale_(optimizer.optimizer)
         limit = self.optim.max_grad_norm or float("inf")
-        norms = [whole(nn.utils.clip_grad_norm_(group["params"], limit)).item() for group in optimizer.param_groups]
+        clipped = [whole(nn.utils.clip_grad_norm_(group["params"], limit)) for group in optimizer.param_groups]
+        # A group without any gradient has its norm on the host.
+        norms = torch.stack([upload(norm, self.module.device) if norm.is_cpu else norm for norm in clipped]).tolist()
         is_finite = all(map(math.isfinite, norms))
         self.skipped_in_a_row = 0 if is_finite else self.skipped_in_a_row + 1
         if not is_finite:

@@ -3,22 +3,23 @@
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from math import ceil
 from typing import Any
 
 from lightning import LightningDataModule
 
 from ppo_lightning.config.groups import DataSettings
-from ppo_lightning.config.stages import PPOConfig, SFTConfig, StageConfig
+from ppo_lightning.config.ppo import MixSettings
+from ppo_lightning.config.stages import StageConfig
 from ppo_lightning.data.buffer import ExperienceBuffer
 from ppo_lightning.data.order import Order
 from ppo_lightning.data.readers import rows_of
 from ppo_lightning.data.source import DataReader
-from ppo_lightning.data.split import read_split
+from ppo_lightning.data.split import Split, read_split
 from ppo_lightning.errors import UserError
 from ppo_lightning.pretrained import Source
 from ppo_lightning.seeding import derive_seed
 from ppo_lightning.sequences import Tokens
+from ppo_lightning.stages.spec import spec_of
 
 log = logging.getLogger(__name__)
 
@@ -40,40 +41,38 @@ class DataModule(LightningDataModule):
         given = {"data.train": train, "data.val": val}
         self._rows = {key: rows_of(rows, key) for key, rows in given.items() if rows is not None}
         self._is_read = False
-        if isinstance(config, PPOConfig):
-            self.buffer = ExperienceBuffer(config.minibatch_size)
+        self.buffer = ExperienceBuffer()
+        self.mix: Split | None = None
 
     def setup(self, stage: str) -> None:
         if self._is_read:
             return
         config, module = self.config, self.trainer.lightning_module if self.trainer else None
-        reader = DataReader.for_stage(config, getattr(module, "source", None))
+        reader = (spec := spec_of(config.stage)).reader(config, getattr(module, "source", None))
         reader.given = self._rows
         self.split = read_split(reader, config.seed, config.most_held_out)
         self.formatter = reader.formatter
-        self.order = Order(len(self.split.train), config.rows_a_step, config.seed, isinstance(config, PPOConfig))
+        self.order = Order(len(self.split.train), config.rows_a_step, config.seed, spec.samples_in_training)
         for line in (*reader.accounts, self.split):
             log.info("%s", line)
-        if isinstance(config, PPOConfig) and config.mix.train:
-            self._read_mix(config, reader.model)
+        if mix := spec.mix(config):
+            self.mix = self._read_mix(mix, reader.model)
         self._is_read = True
 
-    def mix_batch(self, step: int, update: int) -> list[Tokens]:
-        """Return the rows of the supervised mix for an update, counted from 0, of a step, counted from 1."""
-        config = self.config
-        assert isinstance(config, PPOConfig)
-        updates = config.ppo.epochs * ceil(config.ppo.rollout_size / config.minibatch_size)
-        order = Order(len(self.mix.train), config.mix.batch_size, derive_seed(config.seed, "mix"), full_batches=True)
-        return [self.mix.train[row] for row in order.batch((step - 1) * updates + update)]
+    def mix_batch(self, size: int, update: int) -> list[Tokens]:
+        """Return the rows of the supervised mix for one of the whole run's updates, counted from 0."""
+        assert self.mix is not None
+        order = Order(len(self.mix.train), size, derive_seed(self.config.seed, "mix"), full_batches=True)
+        return [self.mix.train[row] for row in order.batch(update)]
 
-    def _read_mix(self, config: PPOConfig, model: Source) -> None:
-        data = DataSettings(train=config.mix.train, max_length=config.mix.max_length)
-        reader = DataReader.for_stage(SFTConfig(data=data), model)
+    def _read_mix(self, mix: MixSettings, model: Source) -> Split:
+        reader = DataReader.for_exchanges(DataSettings(train=mix.train, max_length=mix.max_length), model)
         try:
-            self.mix = read_split(reader, config.seed, config.most_held_out)
+            split = read_split(reader, self.config.seed, self.config.most_held_out)
         except UserError as error:
             raise UserError(str(error).replace("data.train", "mix.train")) from None
         log.info("%s", reader.accounts[0])
+        return split
 
     def train_dataloader(self) -> "Loader":
         def batch(_: int) -> list[Any]:
@@ -91,7 +90,7 @@ class DataModule(LightningDataModule):
         return batch
 
     def state_dict(self) -> dict[str, Any]:
-        mix = self.mix.fingerprint if hasattr(self, "mix") else None
+        mix = self.mix.fingerprint if self.mix else None
         return {"fingerprint": self.split.fingerprint, "examples": len(self.split.train), "mix": mix}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

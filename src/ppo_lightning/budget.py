@@ -1,0 +1,91 @@
+"""How much work goes to the device at once, and doing less of it when memory runs out."""
+
+import gc
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+
+from ppo_lightning.errors import is_out_of_memory
+from ppo_lightning.ranks import Ranks
+
+log = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+
+LIMITS = ("max_tokens", "max_rows", "activation_checkpointing")
+
+
+@dataclass
+class Budget:
+    """The limits in use, which all of a run's models share. They change only speed, memory and rounding."""
+
+    max_tokens: int
+    max_rows: int
+    activation_checkpointing: bool = False
+    may_checkpoint: bool = False
+    """Whether activation checkpointing may be turned on when memory runs out."""
+    retries: bool = True
+    """False for sharded models, whose other ranks would wait for ever in the pass that one rank has left."""
+
+    def __str__(self) -> str:
+        return " ".join(f"hardware.{name}={str(value).lower()}" for name, value in self.limits().items())
+
+    def limits(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in LIMITS}
+
+    def agree(self, ranks: Ranks) -> None:
+        """Take the tightest of all ranks' limits. Every rank must call it."""
+        budgets = ranks.gather(self)
+        self.max_tokens = min(budget.max_tokens for budget in budgets)
+        self.max_rows = min(budget.max_rows for budget in budgets)
+        self.activation_checkpointing = any(budget.activation_checkpointing for budget in budgets)
+
+    def retrying(
+        self, what: str, work: Callable[[], Result], shrink: Callable[[], bool], ranks: Ranks | None = None
+    ) -> Result:
+        """Return the result of `work`, which is repeated after `shrink` for as long as memory runs out.
+
+        `work` must start afresh each time. With `ranks`, all of them repeat it if any has run out.
+        """
+        while self.retries:
+            failure = None
+            try:
+                result = work()
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+                failure = error.with_traceback(None)  # Its frames hold the tensors that must be freed.
+            if not any((ranks or Ranks()).gather(failure is not None)):
+                return result
+            if not shrink():
+                raise failure or MemoryError("Another rank is out of memory.")
+            log.warning("Memory ran out in %s, which is repeated with %s", what, self)
+            gc.collect()
+            torch.cuda.empty_cache()
+        return work()
+
+    def halve_tokens(self, lengths: Sequence[int]) -> bool:
+        """Make the passes over rows of these lengths smaller. Return False if each row already runs alone."""
+        used = min(self.max_tokens, sum(lengths))
+        if len(lengths) == 1 or used <= min(lengths):
+            return False
+        self.max_tokens = used // 2
+        return True
+
+    def shrink_update(self, lengths: Sequence[int]) -> bool:
+        """Halve the tokens or, once the longest row runs alone, turn activation checkpointing on."""
+        is_alone = min(self.max_tokens, sum(lengths)) <= max(lengths)
+        if is_alone and self.may_checkpoint and not self.activation_checkpointing:
+            self.activation_checkpointing = True
+            return True
+        return self.halve_tokens(lengths)
+
+    def shrink_sampling(self, lengths: Sequence[int]) -> bool:
+        """Halve the rows that are decoded at once after prompts of these lengths. Return False if that is one."""
+        if (used := min(self.max_rows, len(lengths))) == 1:
+            return False
+        self.max_rows = used // 2
+        return True

@@ -1,0 +1,58 @@
+"""What an engine is: token ids in; ids, log-probabilities and a finish reason out."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, Protocol
+
+Finish = Literal["eos", "stop", "length"]
+
+
+class Decoding(NamedTuple):
+    """How every token of an engine is drawn."""
+
+    temperature: float
+    top_k: int | None
+    top_p: float | None
+    eos_ids: frozenset[int]
+
+    @property
+    def truncates(self) -> bool:
+        return self.top_k is not None or self.top_p is not None
+
+
+class Request(NamedTuple):
+    prompt: Sequence[int]
+    seed: int
+    max_new_tokens: int
+    stops: Callable[[Sequence[int]], bool] | None = None
+    """Is given the tokens so far, after each new one, and says whether they end the completion."""
+
+
+@dataclass
+class Generation:
+    """What was drawn for a request. Each list has an entry for each token, the one that ended it included."""
+
+    policy_version: int
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    """Under the distribution that was drawn from, after the temperature, top-k and top-p."""
+    entropies: list[float] = field(default_factory=list)
+    kept: list[list[int]] | None = None
+    """With top-k or top-p: the tokens that each was drawn from."""
+    readouts: list[float] | None = None
+    """If the engine was given a function of hidden states: its result for the state that each token was drawn from."""
+    finish: Finish | None = None
+
+
+class Engine(Protocol):
+    """Samples from a policy. It knows nothing of text, rewards, critics or Lightning."""
+
+    @property
+    def has_exact_logprobs(self) -> bool:
+        """Whether its log-probabilities are the trainer's own, to float32's rounding, and so need no scoring pass."""
+
+    def generate(self, requests: Sequence[Request]) -> list[Generation]:
+        """Return one for each request. But for rounding, it depends only on the policy and on that request."""
+
+    def sync_weights(self, version: int) -> None:
+        """Sample from the policy's present weights from now on, and label what they generate with `version`."""

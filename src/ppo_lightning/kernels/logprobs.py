@@ -1,0 +1,122 @@
+"""A linear LM head, its softmax and the gather of the targets, fused, a chunk of positions at a time."""
+
+from collections.abc import Iterator
+from functools import partial
+from itertools import chain
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+from transformers import PreTrainedModel
+
+from ppo_lightning.kernels.matmul import product
+from ppo_lightning.sequences import Rows
+from ppo_lightning.transfers import upload
+
+KEPT_LOGITS = 2**26
+"""How many logits a forward pass keeps for its backward pass. The rest are computed again."""
+WORDS = 4096
+"""How many rows of the weight's gradient are computed at once, so that no temporary is as large as the weight."""
+
+
+class Chunk(NamedTuple):
+    """Positions whose logits are computed together."""
+
+    rows: slice
+    targets: Tensor
+    """[positions, 1]"""
+    kept: Tensor | None
+    """After top-k or top-p: the row and the token of each logit that counts, [2, logits]."""
+
+    def restrict(self, logits: Tensor) -> Tensor:
+        """Return `logits` [positions, vocabulary] with minus infinity for the tokens that were not kept."""
+        if self.kept is None:
+            return logits
+        is_kept = torch.zeros_like(logits, dtype=torch.bool)
+        is_kept[self.kept[0], self.kept[1]] = is_kept.new_ones(())
+        return logits.where(is_kept, -torch.inf)
+
+
+def chunk_size(is_cpu: bool) -> int:
+    return 256 if is_cpu else 1024
+
+
+def chunks_of(targets: Tensor, kept: Rows | None) -> Iterator[Chunk]:
+    size = chunk_size(targets.is_cpu)
+    for start in range(0, len(targets), size):
+        rows, places = slice(start, min(start + size, len(targets))), None
+        if kept is not None:
+            positions = torch.repeat_interleave(torch.tensor([*map(len, kept[rows])]))
+            places = upload(torch.stack([positions, torch.tensor([*chain(*kept[rows])])]), targets.device)
+        yield Chunk(rows, targets[rows, None], places)
+
+
+class LogProbs(torch.autograd.Function):
+    """Each chunk has one buffer, which goes from logits to gradient in place."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, chunks: list[Chunk], temperature: float, keep: bool) -> Any:
+        ctx.save_for_backward(hidden, weight)
+        ctx.chunks, ctx.temperature, ctx.softmaxes = chunks, temperature, {}
+        results = []
+        for chunk in chunks:
+            logprobs, odds, total = _softmax(hidden, weight, chunk, temperature)
+            results.append(logprobs)
+            if keep and chunk.rows.stop * len(weight) <= KEPT_LOGITS:
+                ctx.softmaxes[chunk.rows.start] = odds, total
+        return torch.cat(results)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight = ctx.saved_tensors
+        upstream = upstream[:, None] / ctx.temperature
+        hidden_grad = torch.empty_like(hidden)
+        weight_grad = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
+        with torch.autocast(hidden.device.type, enabled=False):
+            for chunk in ctx.chunks:
+                rows, known = chunk.rows, ctx.softmaxes.pop(chunk.rows.start, None)
+                odds, total = known or _softmax(hidden, weight, chunk, ctx.temperature)[1:]
+                # The gradient of a log-probability by the logits is one-hot(target) - softmax.
+                grad = odds.mul_(-upstream[rows] / total).scatter_add_(1, chunk.targets, upstream[rows])
+                grad = grad.to(weight.dtype)
+                hidden_grad[rows] = product(grad, weight.T)
+                if weight_grad is not None:
+                    for part, columns in zip(weight_grad.split(WORDS), grad.split(WORDS, dim=1), strict=True):
+                        part += product(columns.T, hidden[rows].T)
+        return hidden_grad, weight_grad, None, None, None
+
+
+def _softmax(hidden: Tensor, weight: Tensor, chunk: Chunk, temperature: float) -> tuple[Tensor, Tensor, Tensor]:
+    """Return log-probabilities [rows], and the softmax as odds [rows, vocabulary] over a total [rows, 1]."""
+    logits = chunk.restrict(project(hidden[chunk.rows], weight))
+    logits.sub_(logits.amax(1, keepdim=True))
+    if temperature != 1:
+        logits.div_(temperature)
+    picked = logits.gather(1, chunk.targets)
+    # The floor keeps out denormal numbers, which many CPUs multiply far more slowly.
+    odds = logits.clamp_(min=-60).exp_()
+    total = odds.sum(1, keepdim=True)
+    return (picked - total.log())[:, 0], odds, total
+
+
+def project(hidden: Tensor, weight: Tensor) -> Tensor:
+    """Return float32 logits [rows, vocabulary]."""
+    if weight.dtype == torch.float32:
+        return product(hidden, weight)
+    # GPT-2's logits are near -100, where bf16 has steps of 0.5. `addmm` moves them near 0 before it rounds.
+    offset = (hidden.detach() @ weight[:256].detach().T).amax(1, keepdim=True)
+    return torch.addmm(-offset, hidden, weight.T).float().add_(offset)
+
+
+def spare_a_dense_gradient(model: PreTrainedModel) -> None:
+    """Add the few rows of the embeddings' gradient into that of a tied head, in place of a second whole matrix."""
+    table = model.get_input_embeddings()
+    is_plain = type(table) is nn.Embedding and "forward" not in vars(table)
+    if is_plain and table.weight is model.get_output_embeddings().weight:
+        table.forward = partial(_look_up_sparsely, table)
+
+
+def _look_up_sparsely(table: nn.Embedding, ids: Tensor) -> Tensor:
+    return nn.functional.embedding(ids, table.weight, table.padding_idx, sparse=True)

@@ -1,0 +1,48 @@
+"""LoRA in two products. peft's layer also copies its input, and goes over its output three more times."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from peft import inject_adapter_in_model
+from peft.tuners import lora
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from ppo_lightning.fast_paths import Status, checked, is_close
+
+
+def is_plain_lora(layer: Any, adapter: str = "default") -> bool:
+    """Tell whether a layer's adapter adds B @ A and nothing else. DoRA, for one, does not."""
+    if not isinstance(layer, lora.LoraLayer) or adapter not in layer.lora_A or adapter in layer.lora_variant:
+        return False
+    return isinstance(layer.base_layer, nn.Linear | Conv1D) and layer.lora_B[adapter].bias is None
+
+
+def fuse_lora(model: nn.Module) -> Status:
+    if not (layers := [layer for layer in model.modules() if type(layer) is lora.Linear and is_plain_lora(layer)]):
+        return "there is no plain LoRA over unquantized weights"
+    if (status := checked(_agrees)) is True:
+        for layer in layers:
+            layer.forward = partial(_forward, layer)
+    return status
+
+
+def _agrees() -> bool:
+    """Use a layer of its own, since a new adapter changes nothing."""
+    with torch.random.fork_rng(devices=[]):
+        config = lora.LoraConfig(r=2, lora_alpha=6, target_modules=["0"], init_lora_weights=False)
+        layer, states = inject_adapter_in_model(config, nn.Sequential(nn.Linear(4, 5)))[0], torch.randn(2, 3, 4)
+    return is_close(_forward(layer, states), layer(states), is_float32=True)
+
+
+def _forward(layer: Any, states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    adapter, *others = layer.active_adapters
+    if args or kwargs or others or layer.disable_adapters or layer.merged or not is_plain_lora(layer, adapter):
+        return type(layer).forward(layer, states, *args, **kwargs)
+    down, up = layer.lora_A[adapter].weight, layer.lora_B[adapter].weight
+    if states.dtype != down.dtype and not torch.is_autocast_enabled(states.device.type):
+        return type(layer).forward(layer, states)  # Over 16-bit weights, it keeps the adapter's products in float32.
+    result = layer.base_layer(states)
+    low_rank = nn.functional.linear(layer.lora_dropout[adapter](states).flatten(0, -2), down)
+    return torch.addmm(result.flatten(0, -2), low_rank, up.T, alpha=layer.scaling[adapter]).view(result.shape)

@@ -1,0 +1,80 @@
+"""Attention over a tree of tokens, without a mask over the whole tree.
+
+Under such a mask, a kernel would compute every pair of tokens and discard most of them, and flash attention would
+not run at all.
+"""
+
+from functools import cached_property
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad, scaled_dot_product_attention
+
+from ppo_lightning.kernels.attention import Call
+from ppo_lightning.kernels.tiled_attention import KEPT_LENGTHS, TiledAttention
+from ppo_lightning.kernels.tree import Tree
+from ppo_lightning.transfers import upload
+
+
+class TreeLayout:
+    """Each branch's added tokens attend causally to the branch's whole row."""
+
+    def __init__(self, tree: Tree, device: torch.device, varlen: bool = False) -> None:
+        """With `varlen`, all branches go through one call of flash attention, which only CUDA has."""
+        self.tree, self.device, self.varlen = tree, device, varlen
+        self._added = [branch.added for branch in tree.branches]
+        self._seen = [branch.shared + branch.added for branch in tree.branches]
+
+    def attend(self, call: Call) -> Tensor:
+        query, (key, value) = call.query[0].transpose(0, 1), self.rows_seen(call)
+        if self.varlen:
+            return self._all_at_once(query, key, value, call)[None]
+        branches = zip(query.split(self._added), key.split(self._seen), value.split(self._seen), strict=True)
+        results = [_attend_branch(*branch, call) for branch in branches]
+        return (torch.cat(results) if len(results) > 1 else results[0])[None]
+
+    def rows_seen(self, call: Call) -> tuple[Tensor, Tensor]:
+        """Return the keys and the values of each branch's whole row, end to end: [tokens, heads, width]."""
+        key, value = call.key[0].transpose(0, 1), call.value[0].transpose(0, 1)
+        if self._seen == self._added:
+            return key, value
+        return key.index_select(0, self._paths), value.index_select(0, self._paths)
+
+    @cached_property
+    def _paths(self) -> Tensor:
+        return upload([place for branch in self.tree.branches for place in self.tree.places[branch.row]], self.device)
+
+    @cached_property
+    def _borders(self) -> list[Tensor]:
+        return [upload([0, *accumulate(lengths)], self.device, torch.int32) for lengths in (self._added, self._seen)]
+
+    def _all_at_once(self, query: Tensor, key: Tensor, value: Tensor, call: Call) -> Tensor:
+        # The operator under `torch.nn.attention.varlen`, whose own arguments differ between releases of torch. Its
+        # causal mask lines the last query up with the last key.
+        window = {"window_size_left": call.window - 1, "window_size_right": 0} if call.window else {}
+        sizes = *self._borders, max(self._added), max(self._seen)
+        return torch.ops.aten._flash_attention_forward(
+            query, key, value, *sizes, call.dropout, True, False, scale=call.scale, **window
+        )[0]
+
+
+def _attend_branch(query: Tensor, key: Tensor, value: Tensor, call: Call) -> Tensor:
+    """Return the causal attention of a row's last tokens. All tensors are [tokens, heads, width]."""
+    added, seen = len(query), len(key)
+    slides = call.window is not None and seen > call.window
+    is_plain = query.is_cpu and query.dtype == torch.float32 and not (call.dropout or slides)
+    if is_plain and query.requires_grad and seen in KEPT_LENGTHS:
+        return TiledAttention.apply(query.transpose(0, 1) * call.scale, key.transpose(0, 1), value.transpose(0, 1))
+    mask = None
+    if slides or (added < seen and query.is_cpu):
+        mask = torch.ones(added, seen, dtype=torch.bool, device=query.device).tril_(seen - added)
+        mask = mask.triu_(seen - added - (call.window or seen) + 1)
+    elif added < seen:
+        # `is_causal` lines the first query up with the first key, and a mask would rule out flash attention.
+        query = pad(query, (0, 0, 0, 0, seen - added, 0))
+    # Each head of the keys is a batch of its own, so that its queries see it as a view and not as a copy.
+    query = query.unflatten(1, (key.shape[1], -1)).permute(1, 2, 0, 3)
+    key, value = (x.transpose(0, 1)[:, None].expand(-1, query.shape[1], -1, -1) for x in (key, value))
+    result = scaled_dot_product_attention(query, key, value, mask, call.dropout, mask is None, scale=call.scale)
+    return result[:, :, -added:].permute(2, 0, 1, 3).flatten(1, 2)

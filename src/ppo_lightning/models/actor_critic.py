@@ -1,0 +1,49 @@
+"""The policy and its critic, which score the same micro-batches and may share a pass."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ppo_lightning.models.critic import Critic
+from ppo_lightning.models.micro_batches import score_in_micro_batches
+from ppo_lightning.models.policy import Policy
+from ppo_lightning.sequences import Tokens
+
+
+class TokenScores(NamedTuple):
+    """For each token in the sequences' spans, in order. All tensors are float32 [tokens]."""
+
+    logprobs: Tensor
+    values: Tensor
+    """0 without a critic."""
+    entropy: Tensor
+    """0 unless asked for."""
+
+
+class ActorCritic(NamedTuple):
+    policy: Policy
+    critic: Critic | None
+
+    def micro_batches(self, sequences: Sequence[Tokens]) -> list[list[int]]:
+        """Return the rows that go through together, in groups that suit a separate critic too."""
+        groups = self.policy.backbone.micro_batches(sequences)
+        if (critic := self.critic) is None or critic.is_shared:
+            return groups
+        parts = ((rows, critic.backbone.micro_batches([sequences[row] for row in rows])) for rows in groups)
+        return [[rows[row] for row in part] for rows, own in parts for part in own]
+
+    def score(self, sequences: Sequence[Tokens], temperature: float, entropy: bool = False) -> TokenScores:
+        """Score one micro-batch."""
+        logprobs, entropies, states = self.policy(sequences, temperature, entropy)
+        values = torch.zeros_like(logprobs) if self.critic is None else self.critic(sequences, states)
+        return TokenScores(logprobs, values, entropies)
+
+    def logprobs_and_values(self, sequences: Sequence[Tokens], temperature: float) -> Tensor:
+        """Score any number of sequences, without gradients, in the micro-batches of an update: [tokens, 2]."""
+
+        def score(rows: list[Tokens]) -> Tensor:
+            return torch.stack(self.score(rows, temperature)[:2], dim=1)
+
+        return score_in_micro_batches(sequences, self.micro_batches, score, self.policy.backbone.placement.budget)

@@ -1,0 +1,68 @@
+"""The reference: the policy as it was when training began."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from copy import deepcopy
+from dataclasses import dataclass
+from functools import partial
+
+from peft import PeftModel
+from torch import Tensor, nn
+
+from ppo_lightning.config.groups import AdapterSettings, NoAdapter, PromptSettings
+from ppo_lightning.models.adapters import soft_prompt
+from ppo_lightning.models.backbone import Backbone
+from ppo_lightning.models.loading import Placement
+from ppo_lightning.models.policy import Policy, load_language_model, load_merged, placed_policy
+from ppo_lightning.pretrained import Source
+from ppo_lightning.sequences import Tokens
+
+FROZEN_ADAPTER = "reference"
+
+
+@dataclass
+class Reference:
+    """A frozen copy of the policy or, where only an adapter is trained, the policy itself with that adapter undone."""
+
+    policy: Policy
+    as_it_began: Callable[[], AbstractContextManager[None]] = nullcontext
+
+    def logprobs(self, sequences: Sequence[Tokens], temperature: float = 1.0) -> Tensor:
+        """Score any number of sequences, without gradients: [tokens]."""
+        with self.as_it_began():
+            return self.policy.logprobs(sequences, temperature)
+
+
+def load_with_reference(source: Source, placement: Placement, adapter: AdapterSettings) -> tuple[Policy, Reference]:
+    """Return a policy to train, and its reference. They are loaded together because they may share their weights."""
+    model = load_language_model(source, placement, adapter)
+    if isinstance(adapter, NoAdapter):
+        policy = placed_policy(model, source, placement)
+        return policy, Reference(placed_policy(load_merged(source, placement).requires_grad_(False), source, placement))
+    if isinstance(adapter, PromptSettings):
+        frozen = deepcopy(soft_prompt(model)).requires_grad_(False).to(placement.device) if source.adapter else None
+        policy = placed_policy(model, source, placement)
+        return policy, Reference(policy, partial(_with_prefix, policy.backbone, frozen))
+    if source.adapter:
+        model.load_adapter(source.adapter, FROZEN_ADAPTER, torch_device="cpu")
+        model.set_adapter("default")
+    policy = placed_policy(model, source, placement)
+    return policy, Reference(policy, partial(_with_frozen_adapter, model) if source.adapter else model.disable_adapter)
+
+
+@contextmanager
+def _with_prefix(backbone: Backbone, prefix: nn.Embedding | None) -> Iterator[None]:
+    trained, backbone.prefix = backbone.prefix, prefix
+    try:
+        yield
+    finally:
+        backbone.prefix = trained
+
+
+@contextmanager
+def _with_frozen_adapter(model: PeftModel) -> Iterator[None]:
+    model.set_adapter(FROZEN_ADAPTER, inference_mode=True)
+    try:
+        yield
+    finally:
+        model.set_adapter("default")

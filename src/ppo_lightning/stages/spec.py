@@ -1,0 +1,69 @@
+"""All that other code needs to know of a stage. No other file branches on which stage it is."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from importlib import import_module
+from typing import Any, Generic, TypeVar
+
+from lightning import Callback
+
+from ppo_lightning.config.groups import PromptSettings
+from ppo_lightning.config.ppo import MixSettings
+from ppo_lightning.config.stages import StageConfig
+from ppo_lightning.data.source import DataReader
+from ppo_lightning.data.split import Split
+from ppo_lightning.pretrained import Source, locate_model
+from ppo_lightning.runs.validation import Goal
+from ppo_lightning.stages.memory import Workload
+
+Config = TypeVar("Config", bound=StageConfig)
+
+LOWEST_LOSS = Goal("val/loss", -1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class StageSpec(Generic[Config]):
+    config: type[Config]
+    module: Callable[[Config], Any]
+    """Makes the LightningModule."""
+    encode: Callable[[Config, Source], DataReader]
+    """Makes the reader that turns rows into this stage's examples."""
+    workload: Callable[[Config, Sequence[Any]], Workload]
+    """What the stage asks of memory, given its examples."""
+    card_line: Callable[[Config], str]
+    """How a model card says what the model is."""
+    default_epochs: int | None = None
+    default_steps: int | None = None
+    """One of these two is the run's length, unless the user gives one."""
+    goal: Goal = LOWEST_LOSS
+    exports_best: bool = True
+    """Whether `model/` holds the step that was best by `goal`, or the last."""
+    writes_text: bool = True
+    """Whether the trained model is a language model."""
+    samples_in_training: bool = False
+    """Whether it trains on its own samples. Then they are what is logged, and every step has a full batch."""
+    mix: Callable[[Config], MixSettings | None] = lambda config: None
+    """Other text that every update also trains on."""
+    callbacks: Callable[[Config], list[Callback]] = lambda config: []
+    """Those that `ppo-train` adds for this stage."""
+    notes: Callable[[Config, Split, int], Iterable[str]] = lambda config, split, ranks: ()
+    """What `ppo-train` should say before it loads a model."""
+
+    def reader(self, config: Config, model: Source | None = None) -> DataReader:
+        """Return the reader for `model`, or else for `config.model`."""
+        model = model or locate_model(config.model)
+        if isinstance(config.adapter, PromptSettings) and not model.soft_tokens:
+            model = replace(model, soft_tokens=config.adapter.length)
+        return self.encode(config, model)
+
+
+def spec_of(stage: str) -> StageSpec[Any]:
+    """Return `SPEC` of the stage's own file, which lies beside this one and has the stage's name."""
+    return import_module(f"{__package__}.{stage}").SPEC
+
+
+def demo_note(config: StageConfig, sample: str, own_job: str) -> list[str]:
+    """Return a note if the stage runs on the sample that it comes with."""
+    if config.data.train != f"sample:{sample}":
+        return []
+    return [f"This is the demo job, on sample data. For your own, give {own_job}."]

@@ -1,0 +1,12 @@
+"""Copying numbers to a device without making the host wait for it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def upload(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    """Return a host tensor or nested lists on `device`. From ordinary memory, CUDA would first finish its queue."""
+    tensor = torch.as_tensor(values, dtype=dtype)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)

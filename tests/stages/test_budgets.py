@@ -1,0 +1,132 @@
+"""Budgets that follow the device's memory, and work that is repeated when it runs out."""
+
+import json
+import logging
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from lightning import Callback
+from transformers import LlamaConfig
+
+from ppo_lightning import PPOConfig, RewardConfig, RewardModule, SFTConfig, SFTModule
+from ppo_lightning.models.loading import Placement
+from ppo_lightning.pretrained import locate
+from ppo_lightning.stages.memory import MemoryModel, Workload
+from ppo_lightning.stages.placement import stage_placement
+from tests.helpers import REWARDS, checkpoint, fit, ppo_module, untimed, write_jsonl
+
+
+class SmallDevice(Callback):
+    """Runs out of memory in any pass that `is_too_large`, given the ids' shape and whether gradients are on."""
+
+    def __init__(self, is_too_large, in_backward=False):
+        self.is_too_large, self.in_backward, self.failures = is_too_large, in_backward, 0
+
+    def on_train_start(self, trainer, module):
+        model = module.scorer.model if isinstance(module, RewardModule) else module.policy.lm
+        model.get_input_embeddings().register_forward_hook(self.check)
+
+    def check(self, layer, inputs, output):
+        if self.is_too_large(*inputs[0].shape, torch.is_grad_enabled()):
+            # At the very end of the backward pass, most gradients have been added up.
+            output.requires_grad_().register_hook(self.fail) if self.in_backward else self.fail()
+
+    def fail(self, *_):
+        self.failures += 1
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+
+@pytest.fixture
+def notes(caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("ppo_lightning"), "propagate", True)
+    return caplog
+
+
+def trained(module):
+    return torch.cat([weight.flatten() for weight in module.stored_state().values()])
+
+
+@pytest.mark.parametrize(
+    ("where", "device"),
+    [
+        ("sampling", SmallDevice(lambda rows, tokens, grad: rows > 2)),
+        ("scoring", SmallDevice(lambda rows, tokens, grad: tokens > 45)),
+        ("an update", SmallDevice(lambda rows, tokens, grad: grad and tokens > 45)),
+        ("an update", SmallDevice(lambda rows, tokens, grad: grad and tokens > 45, in_backward=True)),
+    ],
+    ids=["sampling", "scoring", "forward", "backward"],
+)
+def test_ppo_that_runs_out_of_memory_halves_a_budget_and_ends_with_the_same_weights(
+    model, prompts, where, device, notes
+):
+    mix = {"train": write_jsonl(Path("mix.jsonl"), [{"text": "the film was good"}]), "batch_size": 1}
+    roomy, tight = (ppo_module(model("llama"), prompts, optim={"lr": 1e-3}, mix=mix) for _ in range(2))
+    first, second = fit(roomy, 3), fit(tight, 3, callbacks=[device])
+    assert device.failures and notes.text.count("Memory ran out") == device.failures
+    assert f"Memory ran out in {where}, which is repeated with hardware.max_tokens=" in notes.text
+    assert [x["completion"] for x in first.samples[-1]] == [x["completion"] for x in second.samples[-1]]
+    assert second.column("optim/grad_norm") == pytest.approx(first.column("optim/grad_norm"), rel=1e-3)
+    torch.testing.assert_close(trained(tight), trained(roomy), atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize(("schema", "stage"), [(SFTConfig, SFTModule), (RewardConfig, RewardModule)])
+def test_supervised_stage_does_so_too(model, schema, stage):
+    rows = [{"prompt": " dog" * n, "completion": " cat" * (9 - n), "score": n / 9} for n in range(1, 9)]
+    config = schema(model={"name": model("llama")}, data={"train": write_jsonl(Path("rows.jsonl"), rows)})
+    device = SmallDevice(lambda rows, tokens, grad: rows * tokens > 25, in_backward=True)
+    roomy, tight = fit(stage(config), 2), fit(stage(config), 2, callbacks=[device])
+    assert device.failures
+    torch.testing.assert_close(tight.gradients, roomy.gradients, atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("wish", [None, False])
+def test_row_that_is_too_large_alone_turns_checkpointing_on_unless_the_user_has_said_no(model, prompts, wish):
+    module = ppo_module(model(), prompts, hardware={"activation_checkpointing": wish})
+    device = SmallDevice(lambda rows, tokens, grad: grad and not module.placement.budget.activation_checkpointing)
+    if wish is None:
+        assert fit(module, 1, callbacks=[device]).column("optim/updates") == [1]
+    else:
+        with pytest.raises(torch.OutOfMemoryError):
+            fit(module, 1, callbacks=[device])
+
+
+def test_halved_budgets_are_saved_so_that_a_resume_is_exact(command, ppo_job):
+    job = [*ppo_job, f"reward.function={REWARDS}:ShortOfMemoryOnce", "data.val_size=0", "resume=auto"]
+    assert "Memory ran out in an update" in command("train", *job, "max_steps=4", "output_dir=whole").err
+    Path("ran_out").unlink()
+    command("train", *job, "max_steps=2", "output_dir=parts")
+    assert "Memory ran out" not in command("train", *job, "max_steps=4", "output_dir=parts").err
+    torch.testing.assert_close(checkpoint("parts")["state_dict"], checkpoint("whole")["state_dict"], atol=0, rtol=0)
+    budgets = [json.loads(Path(run, "summary.json").read_text())["budgets"] for run in ("parts", "whole")]
+    assert untimed("parts") == untimed("whole") and budgets[0] == budgets[1] and budgets[0]["max_tokens"] < 100
+    assert (
+        "hardware.max_tokens=77 "
+        in command("train", *job, "max_steps=5", "hardware.max_tokens=77", "output_dir=parts").err
+    )
+
+
+def plan_for_llama7b(gigabytes, monkeypatch, **hardware):
+    monkeypatch.setattr(Placement, "memory", gigabytes * 1e9)
+    LlamaConfig(architectures=["LlamaForCausalLM"]).save_pretrained("llama7b")
+    config = PPOConfig(model={"dtype": "bfloat16"}, hardware=hardware)
+    placement = replace(stage_placement(config, torch.device("meta"), "bf16-mixed"))
+    workload = Workload(longest=512, rows_an_update=32, sampled_rows=64, has_reference=True)
+    memory = MemoryModel(config, locate("llama7b"), placement, workload)
+    return (budget := memory.plan()), memory.estimate(budget).total / 1e9
+
+
+def test_plan_for_llama7b_fits_24_gb_and_a_larger_card_gets_larger_budgets(monkeypatch):
+    (small, small_total), (large, large_total) = (plan_for_llama7b(size, monkeypatch) for size in (24, 80))
+    assert 15 < small_total <= 0.9 * 24 and 40 < large_total <= 0.9 * 80
+    assert small.max_tokens >= 1024 and 8 <= small.max_rows < 64 <= large.max_rows
+    assert large.max_tokens > 2048 and not large.activation_checkpointing
+    assert plan_for_llama7b(19, monkeypatch)[0].activation_checkpointing
+
+
+def test_plan_keeps_what_the_user_has_set_and_fits_the_rest_around_it(monkeypatch):
+    budget, _ = plan_for_llama7b(24, monkeypatch, max_tokens=4096, max_rows=100)
+    assert budget.limits() == {"max_tokens": 4096, "max_rows": 100, "activation_checkpointing": True}
+    budget, _ = plan_for_llama7b(19, monkeypatch, activation_checkpointing=False)
+    assert not budget.activation_checkpointing and budget.max_tokens < 1024
