@@ -16,6 +16,7 @@ import traceback
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -112,13 +113,20 @@ class Checks:
 
     def resume(self) -> str:
         try:
-            whole = self.train(4, deterministic=True)[0]
-            self.train(2, deterministic=True)[0].trainer.save_checkpoint(path := self.folder / "half.ckpt")
-            resumed = self.train(4, deterministic=True, resume=path)[0]
+            for precision, compiles in (("32-true", False), ("bf16-mixed", True)):
+                train = partial(
+                    self.train, settings={"hardware": {"compile": compiles}}, deterministic=True, precision=precision
+                )
+                whole = train(4)[0]
+                train(2)[0].trainer.save_checkpoint(path := self.folder / "half.ckpt")
+                resumed = train(4, resume=path)[0]
+                require(
+                    all(map(torch.equal, whole.parameters(), resumed.parameters())),
+                    f"in {precision}, the weights differ",
+                )
         finally:
             torch.use_deterministic_algorithms(False)
-        require(all(map(torch.equal, whole.parameters(), resumed.parameters())), "the weights differ")
-        return "bit for bit"
+        return "bit for bit, in fp32 and compiled in bf16"
 
     def sharding(self) -> str:
         ranks = torch.cuda.device_count() if self.device == "cuda" else 2
@@ -258,7 +266,13 @@ class Checks:
             peak = torch.cuda.max_memory_allocated() + CUDA_CONTEXT
             lines.append(f"peak {peak / 1e9:.1f} GB, estimated {estimate.total / 1e9:.1f}")
         lines.append(compare_decoding(module, min(rows, budget.max_rows), new_tokens // 4, 2 * new_tokens))
-        return "\n    ".join([*lines, *describe(module.fast_paths()).splitlines()])
+        report = "\n    ".join([*lines, *describe(paths := module.fast_paths()).splitlines()])
+        require(last["policy/first_log_ratio"] < 1, f"the sampler and the trainer differ\n    {report}")
+        if is_cuda:
+            is_fast = all(paths[name] is True for name in ("varlen_attention", "compile", "cuda_graph"))
+            require(is_fast, f"a fast path is off\n    {report}")
+            require(abs(estimate.total / peak - 1) <= 0.15, f"the estimate is over 15% off\n    {report}")
+        return report
 
     def all(self) -> dict[str, Callable[[], str]]:
         return {

@@ -12,7 +12,13 @@ import torch
 from lightning import Callback, Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    LlamaConfig,
+    LlamaForCausalLM,
+)
 
 import ppo_lightning
 from ppo_lightning import DataModule, PPOConfig, PPOModule, RewardConfig, RewardModule, SFTConfig, SFTModule
@@ -211,3 +217,13 @@ def test_copy_of_a_trained_model_runs_on_its_own_weights(model, prompts, copy):
 def test_strategy_whose_processes_would_take_the_model_with_them_is_refused(model, prompts):
     with pytest.raises(Exception, match='Use strategy="ddp" in a script'):
         fit(ppo_module(model(), prompts), 1, strategy="ddp_spawn", devices=2)
+
+
+def test_loaded_model_of_a_class_that_the_auto_classes_do_not_know_trains(model, prompts):
+    class OwnConfig(LlamaConfig):
+        model_type = "own_llama"
+
+    class OwnModel(LlamaForCausalLM):
+        config_class = OwnConfig
+
+    assert trained_from(OwnModel.from_pretrained(model("llama")), prompts).global_step == 1

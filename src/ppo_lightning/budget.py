@@ -15,7 +15,9 @@ log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
-LIMITS = ("max_tokens", "max_rows", "activation_checkpointing")
+SETTINGS = ("max_tokens", "max_rows", "activation_checkpointing")
+FEW_ROWS = 8
+"""With no more, decoding gains less from copies of the weights than from more rows."""
 
 
 @dataclass
@@ -25,16 +27,18 @@ class Budget:
     max_tokens: int
     max_rows: int
     activation_checkpointing: bool = False
+    copies_weights: bool = True
+    """Whether decoding may keep copies of the weights, with LoRA merged in."""
     may_checkpoint: bool = False
     """Whether activation checkpointing may be turned on when memory runs out."""
     retries: bool = True
     """False for sharded models, whose other ranks would wait for ever in the pass that one rank has left."""
 
     def __str__(self) -> str:
-        return " ".join(f"hardware.{name}={str(value).lower()}" for name, value in self.limits().items())
+        return " ".join(f"hardware.{name}={str(getattr(self, name)).lower()}" for name in SETTINGS)
 
     def limits(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in LIMITS}
+        return {name: getattr(self, name) for name in (*SETTINGS, "copies_weights")}
 
     def agree(self, ranks: Ranks) -> None:
         """Take the tightest of all ranks' limits. Every rank must call it."""
@@ -42,6 +46,7 @@ class Budget:
         self.max_tokens = min(budget.max_tokens for budget in budgets)
         self.max_rows = min(budget.max_rows for budget in budgets)
         self.activation_checkpointing = any(budget.activation_checkpointing for budget in budgets)
+        self.copies_weights = all(budget.copies_weights for budget in budgets)
 
     def retrying(
         self, what: str, work: Callable[[], Result], shrink: Callable[[], bool], ranks: Ranks | None = None
@@ -83,9 +88,14 @@ class Budget:
             return True
         return self.halve_tokens(lengths)
 
-    def shrink_sampling(self, lengths: Sequence[int]) -> bool:
-        """Halve the rows that are decoded at once after prompts of these lengths. Return False if that is one."""
-        if (used := min(self.max_rows, len(lengths))) == 1:
-            return False
-        self.max_rows = used // 2
-        return True
+    def shrink_sampling(self, requests: int) -> bool:
+        """Halve the rows that are decoded at once, and give up the weights' copies once those are few."""
+        used = min(self.max_rows, requests)
+        has_stopped_copying = used <= FEW_ROWS and self.stop_copying()
+        if used > 1:
+            self.max_rows = used // 2
+        return used > 1 or has_stopped_copying
+
+    def stop_copying(self) -> bool:
+        did_copy, self.copies_weights = self.copies_weights, False
+        return did_copy

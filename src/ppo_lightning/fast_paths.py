@@ -1,5 +1,6 @@
 """A fast path is used only if it gives what the plain way gives. Otherwise the run says why it is off."""
 
+import logging
 from collections.abc import Callable
 from typing import Literal
 
@@ -7,27 +8,43 @@ from torch import Tensor
 
 from ppo_lightning.errors import first_line, is_out_of_memory
 
+log = logging.getLogger(__name__)
+
 Status = Literal[True] | str
 """True if a fast path is on, and otherwise the reason why it is off."""
 FastPaths = dict[str, Status]
 
 TURNED_OFF = "hardware.kernels=false"
+DIFFERS, FAILED = "its result differs from the plain way's", "it failed"
+
+
+class Unsuited(Exception):
+    """A model has something that a fast path does not know. The message is the reason why that path is off."""
 
 
 def checked(agrees: Callable[[], bool]) -> Status:
     """Run a fast path's comparison with the plain way. A path that raises is off, like one that disagrees."""
     try:
-        return True if agrees() else "its result differs from the plain way's"
+        return True if agrees() else DIFFERS
+    except Unsuited as reason:
+        return str(reason)
     except Exception as error:
         if is_out_of_memory(error):
             raise
         cause = getattr(error, "inner_exception", error)  # torch.compile wraps its back end's errors.
-        return f"it failed ({first_line(cause)[:200]})"
+        return f"{FAILED} ({first_line(cause)[:200]})"
 
 
 def is_close(fast: Tensor, plain: Tensor, is_float32: bool) -> bool:
     """Tell whether two results differ by no more than rounding does in a deep model."""
     return bool((fast.float() - plain.float()).norm() <= (1e-3 if is_float32 else 0.1) * plain.float().norm())
+
+
+def warn_of_failures(paths: FastPaths) -> None:
+    """Name the paths that should have suited a model, where they are not all listed."""
+    for name, status in paths.items():
+        if status is not True and status.startswith((DIFFERS, FAILED)):
+            log.warning("The fast path %s is off: %s.", name, status)
 
 
 def describe(paths: FastPaths) -> str:

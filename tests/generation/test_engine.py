@@ -12,7 +12,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, TopKLogitsWarper, TopPLogitsWarper
 
 from ppo_lightning.config.groups import LoraSettings, SamplingSettings
-from ppo_lightning.generation import builtin
+from ppo_lightning.generation import choosing, scheduler
 from ppo_lightning.generation.batch import fixed_size
 from ppo_lightning.generation.cache import CacheView
 from ppo_lightning.generation.sampler import builtin_sampler
@@ -72,7 +72,7 @@ def test_beginning_that_the_cache_holds_is_not_fed_again_for_a_later_prompt(mode
 def test_what_runs_past_a_stop_string_is_discarded(model, monkeypatch):
     sampler = sampler_for(model(alphabet="abc"), max_rows=4, max_new_tokens=20, stop=["ab"], stop_at_eos=False)
     seldom = sampler.sample([[3]] * 30, range(30))
-    monkeypatch.setattr(builtin, "LOOK_SOONER", 1)
+    monkeypatch.setattr(scheduler, "LOOK_SOONER", 1)
     assert_alike(seldom, sampler.sample([[3]] * 30, range(30)))
     assert all(
         done.tokens[-2:] == [1, 2] and len(done.logprobs) == len(done.tokens)
@@ -92,7 +92,7 @@ def test_fixed_sizes_are_few_and_waste_little(size):
 def test_decoding_follows_the_adapter_and_leaves_the_frozen_weights_alone(
     model, architecture, copies, precision, monkeypatch
 ):
-    monkeypatch.setattr(builtin, "COPY_SHARE", 0.2 * copies)
+    monkeypatch.setattr(choosing, "COPY_SHARE", 0.2 * copies)
     sampler = sampler_for(model(architecture), precision=precision, adapter=LoraSettings(), max_new_tokens=6)
     assert (sampler.engine.fast_paths["decoding_weights"] is True) == copies
     move_adapter(policy := sampler.engine.policy)
@@ -109,9 +109,10 @@ def test_decoding_follows_the_adapter_and_leaves_the_frozen_weights_alone(
 
 def test_weights_in_panels_give_the_same_samples(model, monkeypatch):
     monkeypatch.setattr("ppo_lightning.kernels.matmul.SMALLEST_MATRIX", 1)
+    monkeypatch.setattr("ppo_lightning.kernels.matmul.IS_INTEL", False)
     folder, seeds = model("gpt2", hidden_size=48, vocab_size=384), range(len(PROMPTS))
     fast, plain = (sampler_for(folder, how={"kernels": on}, max_new_tokens=32) for on in (True, False))
-    if not any(layer.panels for layer in fast.engine._weights.layers):
+    if not any(layer.panels for layer in fast.engine.choice.method.weights.layers):
         pytest.skip("panels are for x86 processors")
     assert_alike(fast.sample(PROMPTS, seeds), plain.sample(PROMPTS, seeds))
 
@@ -143,8 +144,8 @@ def test_scoring_under_the_reference_does_not_change_what_is_sampled(model):
 def test_cache_that_is_wrong_is_found_at_load_and_replaced_by_the_plain_one(model, monkeypatch):
     right, feed = sampler_for(model("llama"), max_new_tokens=5).sample(PROMPTS, range(9)), CacheView.feed
     monkeypatch.setattr(CacheView, "feed", lambda self, backbone, tokens, at: feed(self, backbone, tokens, at + 1))
-    sampler = sampler_for(model("llama"), max_new_tokens=5)
-    assert sampler.engine.fast_paths["continuous_batching"] == "its result differs from the plain way's"
+    sampler, narrow = (sampler_for(model("llama"), max_new_tokens=5, top_k=top_k) for top_k in (None, 1))
+    assert narrow.engine.fast_paths["continuous_batching"] == "its result differs from the plain way's"
     assert_alike(sampler.sample(PROMPTS, range(9)), right)
 
 
@@ -172,7 +173,7 @@ def test_scores_and_gradients_are_over_the_tokens_that_the_draw_kept(model, trun
     move_adapter(policy)  # The kept tokens stay those of the draw, though others are likelier now.
     logits = policy.lm(torch.tensor([[*SYSTEM, *done.tokens]])).logits[0, len(SYSTEM) - 1 : -1] / 0.7
     rows = zip(logits, done.tokens, done.kept, strict=True)
-    by_hand = torch.stack([row[token] - row[kept].logsumexp(0) for row, token, kept in rows])
+    by_hand = torch.stack([row[token] - row[list(kept)].logsumexp(0) for row, token, kept in rows])
     ours = policy(as_sequences([done]), 0.7, entropy)
     torch.testing.assert_close(ours.logprobs, by_hand, atol=1e-5, rtol=0)
     trained = [weight for weight in policy.parameters() if weight.requires_grad]
@@ -199,6 +200,6 @@ def test_episode_is_plain_data_with_its_reward_on_its_last_token_and_the_policys
     sampler = sampler_for(model(), max_new_tokens=3, top_k=4, stop_at_eos=False)
     sampler.engine.sync_weights(7)
     episode = Episode.of(sampler.sample([[5, 6]], [0])[0], 0.5, "rows.csv, line 2", group=1)
-    saved = json.loads(json.dumps(dataclasses.asdict(episode)))
+    saved = json.loads(json.dumps(dataclasses.asdict(episode), default=list))
     assert (saved["spans"], saved["rewards"], saved["policy_version"]) == ([[2, 5]], [0, 0, 0.5], 7)
     assert all(token in kept for token, kept in zip(saved["ids"][2:], saved["kept"], strict=True))

@@ -9,7 +9,6 @@ from transformers import AutoModelForCausalLM
 from ppo_lightning.blocks import allow_checkpointing
 from ppo_lightning.budget import Budget
 from ppo_lightning.config.groups import LoraSettings, NoAdapter, PromptSettings
-from ppo_lightning.kernels import tiled_attention, tree_attention
 from ppo_lightning.kernels.attention import Call
 from ppo_lightning.kernels.tree import CACHED, Tree
 from ppo_lightning.kernels.tree_attention import TreeLayout
@@ -67,12 +66,7 @@ def test_sharing_groups_hold_each_row_once_within_the_budget(rows, budget):
         ("gpt_neo", False),
     ],
 )
-@pytest.mark.parametrize("kept_lengths", [range(0), range(100)], ids=["kernel", "blocks"])
-def test_rows_that_begin_alike_get_the_logprobs_and_gradients_of_each_alone(
-    model, architecture, shares, kept_lengths, monkeypatch
-):
-    monkeypatch.setattr(tree_attention, "KEPT_LENGTHS", kept_lengths)
-    monkeypatch.setattr(tiled_attention, "TILE", 3)
+def test_rows_that_begin_alike_get_the_logprobs_and_gradients_of_each_alone(model, architecture, shares):
     policy = load_policy(locate(model(architecture)), placement(), NoAdapter())
     lm = AutoModelForCausalLM.from_pretrained(model(architecture))
     sequences = [
@@ -96,22 +90,18 @@ def test_a_shared_beginning_is_fed_once_and_changes_no_sample(model):
     assert fed[0] == len(SYSTEM) + len([5, 7, 9])  # Each prompt's last token is left to the decode step.
 
 
-@pytest.mark.parametrize("adapter", [NoAdapter(), LoraSettings(layers=1), PromptSettings(tokens=3)], ids=str)
-@pytest.mark.parametrize("rows", [1, 3])
-def test_kept_attention_weights_give_the_kernels_gradient(model, adapter, rows, monkeypatch):
-    policy = load_policy(locate(model("llama", num_attention_heads=4, num_key_value_heads=2)), placement(), adapter)
-    if rows > 1:
-        allow_checkpointing(policy.lm, Budget(512, 1, activation_checkpointing=True))
-    sequences, gradients = [Tokens.join([*SYSTEM, *prompt], [1, 2, 3]) for prompt in PROMPTS[:rows]], []
-    monkeypatch.setattr(tiled_attention, "TILE", 8)
-    for kept_lengths in (range(0), range(100)):
-        monkeypatch.setattr(tree_attention, "KEPT_LENGTHS", kept_lengths)
-        with torch.profiler.profile() as profile:
-            policy(sequences).logprobs.sum().backward()
-        assert any(event.name == "aten::baddbmm_" for event in profile.events()) == bool(kept_lengths)
-        gradients.append(torch.cat([x.grad.flatten() for x in policy.parameters() if x.requires_grad]))
-        policy.zero_grad()
-    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-3)
+@pytest.mark.parametrize("adapter", [NoAdapter(), LoraSettings(), PromptSettings(tokens=3)], ids=str)
+def test_kernels_under_activation_checkpointing_give_the_gradient_of_transformers_and_peft(model, adapter):
+    source, gradients = locate(model("llama", num_attention_heads=4, num_key_value_heads=2)), []
+    for kernels in (True, False):
+        torch.manual_seed(0)
+        policy = load_policy(source, placement(kernels=kernels), adapter)
+        allow_checkpointing(policy.lm, Budget(512, 1, activation_checkpointing=kernels))
+        for weight in (trained := [weight for weight in policy.parameters() if weight.requires_grad]):
+            weight.data += 0.02
+        policy([Tokens.join([*SYSTEM, *prompt], [1, 2, 3]) for prompt in PROMPTS]).logprobs.sum().backward()
+        gradients.append(torch.cat([weight.grad.flatten() for weight in trained]))
+    torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-3)
 
 
 def test_a_critic_that_takes_no_trees_stays_within_the_token_budget(model):

@@ -154,8 +154,11 @@ def test_tuned_weights_are_not_rounded_by_the_dtype_of_frozen_ones(model):
     assert all(map(torch.equal, policy.lm.parameters(), stored))
 
 
-def test_the_gradient_of_tied_embeddings_is_right_and_takes_one_matrix(model, monkeypatch):
-    monkeypatch.setattr("ppo_lightning.kernels.logprobs.WORDS", 50)
+@pytest.mark.parametrize("is_intel", [True, False])
+def test_the_gradient_of_tied_embeddings_is_right_and_takes_one_matrix(model, is_intel, monkeypatch):
+    for name, value in {"ROWS_AT_ONCE": 50, "SMALLEST_MATRIX": 1, "IS_INTEL": is_intel}.items():
+        monkeypatch.setattr(f"ppo_lightning.kernels.matmul.{name}", value)
+    monkeypatch.setattr(kernel, "chunk_size", lambda is_cpu: 4)
     policy, sequences = load_policy(locate(model()), placement(), NoAdapter()), ragged([(7, 2), (3, 4)])
     loss, weight = policy(sequences).logprobs.sum(), policy.lm.lm_head.weight
     with torch.profiler.profile(profile_memory=True) as profile:

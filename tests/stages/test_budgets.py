@@ -2,7 +2,6 @@
 
 import json
 import logging
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -111,7 +110,7 @@ def plan_for_llama7b(gigabytes, monkeypatch, **hardware):
     monkeypatch.setattr(Placement, "memory", gigabytes * 1e9)
     LlamaConfig(architectures=["LlamaForCausalLM"]).save_pretrained("llama7b")
     config = PPOConfig(model={"dtype": "bfloat16"}, hardware=hardware)
-    placement = replace(stage_placement(config, torch.device("meta"), "bf16-mixed"))
+    placement = stage_placement(config, torch.device("meta"), "bf16-mixed")
     workload = Workload(longest=512, rows_an_update=32, sampled_rows=64, has_reference=True)
     memory = MemoryModel(config, locate("llama7b"), placement, workload)
     return (budget := memory.plan()), memory.estimate(budget).total / 1e9
@@ -127,6 +126,20 @@ def test_plan_for_llama7b_fits_24_gb_and_a_larger_card_gets_larger_budgets(monke
 
 def test_plan_keeps_what_the_user_has_set_and_fits_the_rest_around_it(monkeypatch):
     budget, _ = plan_for_llama7b(24, monkeypatch, max_tokens=4096, max_rows=100)
-    assert budget.limits() == {"max_tokens": 4096, "max_rows": 100, "activation_checkpointing": True}
+    assert (budget.max_tokens, budget.max_rows, budget.activation_checkpointing) == (4096, 100, True)
     budget, _ = plan_for_llama7b(19, monkeypatch, activation_checkpointing=False)
     assert not budget.activation_checkpointing and budget.max_tokens < 1024
+
+
+def test_plan_gives_up_the_copies_of_the_weights_before_it_decodes_few_rows(monkeypatch):
+    monkeypatch.setattr("ppo_lightning.stages.memory.COPY_SHARE", 1.0)
+    (small, _), (large, _) = (plan_for_llama7b(size, monkeypatch) for size in (32, 80))
+    assert small.max_rows > 16 and not small.copies_weights and large.copies_weights
+
+
+def test_sampling_that_has_no_memory_for_copies_of_the_weights_goes_on_without_them(model, prompts):
+    roomy, tight = (ppo_module(model("llama"), prompts, optim={"lr": 1e-2}) for _ in range(2))
+    device = SmallDevice(lambda *_: tight.global_step and tight.sampler.engine.choice.method.weights.copied_bytes)
+    first, second = fit(roomy, 2), fit(tight, 2, callbacks=[device])
+    assert "memory ran out" in tight.fast_paths()["decoding_weights"]
+    assert [x["completion"] for x in first.samples[-1]] == [x["completion"] for x in second.samples[-1]]

@@ -16,9 +16,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-BATCHES_AT_ONCE = 4
-"""The engine gets this many times `hardware.max_rows`, so that a finished row has a prompt to take its place."""
-
 
 def main() -> None:
     run_command("generate", _generate)
@@ -47,7 +44,7 @@ def _generate(values: Values, given: list[str]) -> None:
         raise taken.error(f"there is a column {config.column} already. Set column to another name.")
     placement = inference_placement(config.model, config.hardware)
     sampler = builtin_sampler(load_policy(source, placement), reader.formatter, config.sampling)
-    texts = _completions(sampler, [ids for _, ids in read], config.seed, BATCHES_AT_ONCE * placement.budget.max_rows)
+    texts = _completions(sampler, [ids for _, ids in read], config.seed, sampler.engine.requests_at_once)
     write_rows(output, (row.fields | {config.column: text} for (row, _), text in zip(read, texts, strict=True)))
     stdout.print(printable(f"Wrote {len(read):,} rows to {output}"))
 

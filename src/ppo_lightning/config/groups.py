@@ -135,9 +135,9 @@ class HardwareSettings:
     precision: Literal["auto", "32-true", "bf16-mixed", "16-mixed"] = "auto"
     """Lightning's precision; `fp32`, `bf16` and `fp16` are short for these. `auto` is mixed on CUDA, else fp32."""
     max_tokens: Count | None = None
-    """Tokens in a forward pass; a longer sequence runs alone. `null` chooses by the device's memory."""
+    """Tokens in a forward pass; a longer sequence runs alone. With `null`, training chooses by the device's memory."""
     max_rows: Count | None = None
-    """Completions decoded at once, which bounds the KV cache. `null` chooses by the device's memory."""
+    """Completions decoded at once, which bounds the KV cache. With `null`, training chooses by the device's memory."""
     activation_checkpointing: bool | None = None
     """Recompute each block in the backward pass, in place of keeping its activations. `null`: if memory is short."""
     compile: Literal["auto", True, False] = "auto"

@@ -123,6 +123,8 @@ class SFTConfig(SupervisedConfig):
         yield from super().idle_settings()
         if not self.sft.samples and self.sampling != SamplingSettings():
             yield "The settings of sampling act only with sft.samples above 0."
+        if not self.sft.samples and self.hardware.compile != "auto":
+            yield "hardware.compile acts on sampling, and so only with sft.samples above 0."
 
 
 @settings

@@ -1,5 +1,6 @@
 """Sampling a run's model and its starting model on the same prompts with the same noise."""
 
+import gc
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import isnan
@@ -88,6 +89,7 @@ def compare_models(
     run_side = _side(builtin_sampler(policy, formatter, config.sampling), rows, reward, config.seed)
     run_logprobs = _logprobs(policy, run_side.completions, temperature)
     del policy
+    gc.collect()  # Patched layers refer to themselves.
     policy = load_policy(start, placement)
     start_side = _side(builtin_sampler(policy, formatter, config.sampling), rows, reward, config.seed)
     kl = run_logprobs - _logprobs(policy, run_side.completions, temperature)
@@ -95,7 +97,7 @@ def compare_models(
 
 
 def _side(sampler: Sampler[BuiltinEngine], prompts: list[Prompt], reward: RewardTerms | None, seed: int) -> Side:
-    side, size = Side([], {}), sampler.engine.placement.budget.max_rows
+    side, size = Side([], {}), sampler.engine.requests_at_once
     for first in tqdm(range(0, len(prompts), size), "Sampling", unit=" batches", delay=2, leave=False):
         batch = prompts[first : first + size]
         seeds = [derive_seed(seed, "evaluate", first + row) for row in range(len(batch))]

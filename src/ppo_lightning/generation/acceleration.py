@@ -1,6 +1,7 @@
 """Running the decode step with less work for the host: compiled into one graph, and replayed as a CUDA graph."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,20 +11,25 @@ from ppo_lightning.generation.cache import CacheView
 from ppo_lightning.generation.step import DecodeStep
 
 Outputs = tuple[Tensor, Tensor]
-Step = Callable[[DecodeStep, Tensor, Tensor, Any], Outputs]
+Binder = Callable[[DecodeStep, Tensor, Tensor, Any], Callable[[], Outputs]]
+"""Takes the arguments of `DecodeStep.run`, and returns a function that takes one step on those tensors."""
 
 MOST_GRAPHS = 256
 """All engines of a process, such as a sweep's, count towards torch's limit on compiling one function."""
 
 
-def compiled_step() -> Step:
-    """Return `DecodeStep.run` as one graph, which serves any number of rows from 2 up and any length."""
+def bind_eager(step: DecodeStep, states: Tensor, noise: Tensor, cache: Any) -> Callable[[], Outputs]:
+    return partial(step.run, states, noise, cache)
+
+
+def bind_compiled(step: DecodeStep, states: Tensor, noise: Tensor, cache: CacheView) -> Callable[[], Outputs]:
+    """Run the step as one graph, which serves any number of rows from 2 up and any length."""
+    stores = [store for pair in cache.layers.values() for store in pair]
+    for tensor, sizes in ((states, [0]), (noise, [0, 1]), (cache.places, [0]), *((x, [0, 2]) for x in stores)):
+        torch._dynamo.mark_dynamic(tensor, sizes)
     compiled = torch.compile(_with_sizes_alike, fullgraph=True, dynamic=False)
 
-    def run(step: DecodeStep, states: Tensor, noise: Tensor, cache: CacheView) -> Outputs:
-        stores = [store for pair in cache.layers.values() for store in pair]
-        for tensor, sizes in ((states, [0]), (noise, [0, 1]), (cache.places, [0]), *((x, [0, 2]) for x in stores)):
-            torch._dynamo.mark_dynamic(tensor, sizes)
+    def run() -> Outputs:
         with torch._dynamo.config.patch(recompile_limit=MOST_GRAPHS):
             return compiled(step, states, noise, cache)
 
@@ -42,9 +48,9 @@ def _with_sizes_alike(step: DecodeStep, states: Tensor, noise: Tensor, cache: Ca
 class CudaGraphs:
     """Captures steps whose tensors stay where they are. Its graphs share their memory, so they run one at a time."""
 
-    def __init__(self, stream: torch.cuda.Stream) -> None:
-        self.stream, self.pool = stream, torch.cuda.graph_pool_handle()
-        self._graphs: list[torch.cuda.CUDAGraph] = []
+    def __init__(self, device: torch.device) -> None:
+        self.stream, self.pool = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
+        self._latest: torch.cuda.CUDAGraph | None = None
         """The pool lasts only as long as a graph that uses it."""
 
     def replayed(self, step: Callable[[], Outputs]) -> Callable[[], Outputs]:
@@ -55,20 +61,23 @@ class CudaGraphs:
             if outputs:
                 graph.replay()
                 return outputs[0].clone(), outputs[1].clone()
-            first = self._warm_up(step)
-            with torch.cuda.graph(graph, self.pool, self.stream, capture_error_mode="thread_local"):
-                outputs.extend(step())  # Capturing records the kernels, and runs none.
-            self._graphs.append(graph)
+            self.stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(self.stream):
+                first = step()  # Libraries set themselves up for each stream, which they cannot do during a capture.
+                outputs.extend(self._capture(graph, step))
+            torch.cuda.current_stream().wait_stream(self.stream)
             return first
 
         return run
 
-    def _warm_up(self, step: Callable[[], Outputs]) -> Outputs:
-        """Libraries set themselves up for each stream, which they cannot do during a capture."""
-        self.stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self.stream):
+    def _capture(self, graph: torch.cuda.CUDAGraph, step: Callable[[], Outputs]) -> Outputs:
+        """Record the step's kernels, and run none. `torch.cuda.graph` would also empty the allocator's cache."""
+        graph.capture_begin(self.pool, capture_error_mode="thread_local")
+        try:
             outputs = step()
-        torch.cuda.current_stream().wait_stream(self.stream)
+        finally:
+            graph.capture_end()
+        self._latest = graph
         return outputs
 
 

@@ -1,18 +1,18 @@
 """The rows that are being decoded: their slots on the device, and what the host has seen of them."""
 
 import math
+from array import array
 from collections import deque
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch.nn.functional import pad
 
 from ppo_lightning.errors import Diverged
-from ppo_lightning.generation.acceleration import CudaGraphs, Outputs, Step
-from ppo_lightning.generation.cache import GrowingCache, PreallocatedCache
+from ppo_lightning.generation.acceleration import Outputs
 from ppo_lightning.generation.engine import Generation, Request
+from ppo_lightning.generation.method import Method
 from ppo_lightning.generation.step import DecodeStep, Drawn, Outcome, RowState
 from ppo_lightning.transfers import upload
 
@@ -26,11 +26,18 @@ class Job(NamedTuple):
     """With any soft prompt before it."""
     generation: Generation
 
+    @classmethod
+    def of(cls, request: Request, step: DecodeStep, version: int) -> "Job":
+        generation = Generation(
+            version, kept=[] if step.decoding.truncates else None, readouts=[] if step.readout else None
+        )
+        return cls(request, tuple(step.backbone.prefixed(request.prompt)), generation)
+
     @property
     def tokens_left(self) -> int:
         return self.request.max_new_tokens - len(self.generation.tokens)
 
-    def extend(self, drawn: Drawn, kept: list[int]) -> None:
+    def extend(self, drawn: Drawn, kept: Sequence[int]) -> None:
         """Add a token, and end the generation if the device or a stop string says so."""
         generation, stops = self.generation, self.request.stops
         if not math.isfinite(drawn.entropy):
@@ -53,30 +60,18 @@ class Job(NamedTuple):
             generation.finish = "length"
 
 
-class Method(NamedTuple):
-    """Which fast paths a batch takes."""
-
-    cache: type[PreallocatedCache | GrowingCache] = GrowingCache
-    run: Step = DecodeStep.run
-    fewest_rows: int = 1
-    """A compiled step would be compiled again for a single row."""
-    stream: torch.cuda.Stream | None = None
-    """That on which CUDA graphs are captured, if any are."""
-
-
 class Batch:
-    def __init__(self, step: DecodeStep, method: Method, slots: int, jobs: list[Job]) -> None:
+    def __init__(self, method: Method, slots: int, jobs: list[Job]) -> None:
         """Make room for any `slots` of the `jobs` at once."""
-        self.step, self.method, self.device = step, method, step.backbone.device
+        self.method, self.device = method, method.step.backbone.device
         self.jobs: list[Job | None] = [None] * max(slots, method.fewest_rows)
         """By slot. A row that the host has ended may run on in its slot, and what it draws there is discarded."""
         self._longest = _round_up(max(len(job.prompt) + job.request.max_new_tokens for job in jobs), LENGTH_STEP)
         # With a place to spare, attention never reads the whole cache, which the compiler would treat as a new case.
-        self.cache = method.cache(step.backbone, len(self.jobs), self._longest + 1)
+        self.cache = method.cache(method.step.backbone, len(self.jobs), self._longest + 1)
         self._states = torch.zeros(len(self.jobs), len(RowState._fields), dtype=torch.long, device=self.device)
         most_tokens = max(2, *(job.request.max_new_tokens for job in jobs))
         self._noise = torch.ones(len(self.jobs), most_tokens, 2, device=self.device)
-        self._graphs = CudaGraphs(method.stream) if method.stream else None
         self._steps: dict[tuple[int, int], Callable[[], Outputs]] = {}
         """By rows and length."""
 
@@ -119,23 +114,23 @@ class Batch:
         tables, candidates = zip(*(step() for _ in range(steps)), strict=True)
         drawn = [[Drawn(*token) for token in row] for row in torch.stack(tables, 1).tolist()]
         most_kept = int(max(token.kept for row in drawn for token in row))
-        kept = torch.stack([x[:, :most_kept] for x in candidates], 1).cpu() if most_kept else None
+        kept = torch.stack([x[:, :most_kept] for x in candidates], 1).cpu().numpy() if most_kept else None
         for slot, job in enumerate(self.jobs):
             for number, token in enumerate(drawn[slot] if job else ()):
                 assert job is not None
-                job.extend(token, [] if kept is None else kept[slot, number, : int(token.kept)].tolist())
+                job.extend(token, () if kept is None else array("i", kept[slot, number, : int(token.kept)].tobytes()))
                 if job.generation.finish:
                     self.jobs[slot] = None
                     break
 
     def plain_step(self, rows: int, length: int) -> Callable[[], Outputs]:
         tensors = self._states[:rows].detach(), self._noise[:rows].detach()
-        return partial(self.method.run, self.step, *tensors, self.cache.view(rows, length))
+        return self.method.bind(self.method.step, *tensors, self.cache.view(rows, length))
 
     def _step_for(self, rows: int, length: int) -> Callable[[], Outputs]:
         if (rows, length) not in self._steps:
             step = self.plain_step(rows, length)
-            self._steps[rows, length] = self._graphs.replayed(step) if self._graphs else step
+            self._steps[rows, length] = self.method.graphs.replayed(step) if self.method.graphs else step
         return self._steps[rows, length]
 
 

@@ -96,21 +96,26 @@ class CacheView(NamedTuple):
         behind = positions.clamp(max=self.places.shape[0] - 1)[:, None, None, None] - self.places
         windows = {shape.window for shape in backbone.attention_shapes.values()}
         masks = {window: (behind >= 0) & (behind < window) if window else behind >= 0 for window in windows}
-        layout = _DecodeLayout(self.layers, torch.arange(tokens.shape[0], device=tokens.device), positions, masks)
+        most_heads = max(shape.heads for shape in backbone.attention_shapes.values())
+        slots, heads = (torch.arange(size, device=tokens.device) for size in (tokens.shape[0], most_heads))
+        layout = _DecodeLayout(self.layers, slots, heads, positions, masks)
         return backbone.feed(tokens[:, None], positions[:, None], layout)[:, 0]
 
 
 class _DecodeLayout(NamedTuple):
     layers: Layers
     slots: Tensor
+    heads: Tensor
+    """Like `slots`: 0, 1, 2 and so on."""
     positions: Tensor
     masks: dict[int | None, Tensor]
     """By sliding window, [rows, 1, 1, length]."""
 
     def attend(self, call: Call) -> Tensor:
         (keys, values), mask = self.layers[call.layer], self.masks[call.window]
-        keys[self.slots, :, self.positions] = call.key[:, :, 0]
-        values[self.slots, :, self.positions] = call.value[:, :, 0]
+        # Given a slice between two indices, CUDA's deterministic kernel would copy the whole cache.
+        place = self.slots[:, None], self.heads[: keys.shape[1]], self.positions[:, None]
+        keys[place], values[place] = call.key[:, :, 0], call.value[:, :, 0]
         # The heads that share their keys take the place of tokens, so that the keys are read once and never copied.
         query, length = call.query[:, :, 0].unflatten(1, (keys.shape[1], -1)), mask.shape[3]
         seen = keys.narrow(2, 0, length), values.narrow(2, 0, length)

@@ -37,8 +37,8 @@ class Generation:
     logprobs: list[float] = field(default_factory=list)
     """Under the distribution that was drawn from, after the temperature, top-k and top-p."""
     entropies: list[float] = field(default_factory=list)
-    kept: list[list[int]] | None = None
-    """With top-k or top-p: the tokens that each was drawn from."""
+    kept: list[Sequence[int]] | None = None
+    """With top-k or top-p: the tokens that each was drawn from. There may be thousands, so they are arrays."""
     readouts: list[float] | None = None
     """If the engine was given a function of hidden states: its result for the state that each token was drawn from."""
     finish: Finish | None = None

@@ -25,7 +25,7 @@ class LocalModel(ChatClient):
         self.sampler, self._has_truncated = sampler, False
 
     def ask(self, requests: dict[int, ChatRequest], keep: Callable[[int, str], None]) -> None:
-        keys, size = list(requests), self.sampler.engine.placement.budget.max_rows
+        keys, size = list(requests), self.sampler.engine.requests_at_once
         for batch in (keys[start : start + size] for start in range(0, len(keys), size)):
             prompts, seeds = [self._ids(requests[key]) for key in batch], [requests[key].seed for key in batch]
             for key, completion in zip(batch, self.sampler.sample(prompts, seeds), strict=True):

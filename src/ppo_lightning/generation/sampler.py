@@ -7,6 +7,7 @@ from typing import Generic, TypeVar
 
 from ppo_lightning.config.groups import SamplingSettings
 from ppo_lightning.data.formatter import Formatter
+from ppo_lightning.fast_paths import warn_of_failures
 from ppo_lightning.generation.builtin import BuiltinEngine
 from ppo_lightning.generation.engine import Decoding, Engine, Generation, Request
 from ppo_lightning.generation.step import Readout
@@ -96,5 +97,9 @@ def builtin_sampler(
 ) -> Sampler[BuiltinEngine]:
     """Return a sampler over the built-in engine, which explains `readout` and `trains`."""
     eos_ids = formatter.eos_ids(policy.eos_ids) if settings.stop_at_eos else set()
-    decoding = Decoding(settings.temperature, settings.top_k, settings.top_p, frozenset(eos_ids))
-    return Sampler(BuiltinEngine(policy, decoding, settings.max_new_tokens, readout, trains), formatter, settings)
+    top_p = None if settings.top_p == 1 else settings.top_p  # Or the whole vocabulary would be stored for each token.
+    decoding = Decoding(settings.temperature, settings.top_k, top_p, frozenset(eos_ids))
+    engine = BuiltinEngine(policy, decoding, settings.max_new_tokens, readout, trains)
+    if not trains:
+        warn_of_failures(policy.fast_paths | engine.fast_paths)
+    return Sampler(engine, formatter, settings)

@@ -16,8 +16,9 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from ppo_lightning.blocks import CheckpointedForward
+from ppo_lightning.kernels.fused import is_fused
 from ppo_lightning.kernels.lora import is_plain_lora
-from ppo_lightning.kernels.matmul import in_panels, is_plain_layer, panel_product, suits_panels
+from ppo_lightning.kernels.matmul import in_panels, is_plain_layer, panel_product, suits_few_rows, suits_panels
 from ppo_lightning.models.policy import Policy
 
 ADAPTER = "default"
@@ -31,7 +32,8 @@ class DecodingLinear(nn.Module):
         self.lora = layer if is_plain_lora(layer) else None
         self.base, self.dtype = layer.base_layer if self.lora else layer, dtype
         may_copy = may_copy and is_plain_layer(self.base) and not (self.lora and dtype == torch.float16)
-        self.panels = may_copy and panels and suits_panels(self._matrix, dtype)
+        gains = self.lora is not None or not suits_few_rows(self._matrix)
+        self.panels = may_copy and panels and gains and suits_panels(self._matrix, dtype)
         self.copies = may_copy and (self.panels or self.lora is not None or self.base.weight.dtype != dtype)
         self.weight: Any = None
         self.release()
@@ -104,7 +106,7 @@ class DecodingWeights:
             self.layers.append(layer)
             return layer
         forward = vars(module).get("forward")
-        is_ours = isinstance(forward, CheckpointedForward) and forward.replaced is None
+        is_ours = is_fused(module) or (isinstance(forward, CheckpointedForward) and forward.replaced is None)
         if not module._modules or isinstance(module, lora.LoraLayer) or (forward and not is_ours):
             return module
         mirror = copy(module)

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from ppo_lightning.fast_paths import Unsuited
+
 NAME = "ppo_lightning"
 LAYOUT = "ppo_lightning_layout"
 """The argument that a model hands down to its attention."""
@@ -40,7 +42,7 @@ def _attend(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attent
         return AttentionInterface()["sdpa"](module, query, key, value, attention_mask, **options)
     for name in UNSUPPORTED:
         if options.get(name) is not None:
-            raise NotImplementedError(f"the model's attention has a {name}")
+            raise Unsuited(f"the model's attention has a {name}")
     if torch.is_autocast_enabled(query.device.type):
         # Rotary embeddings and norms leave queries and keys in float32.
         query, key, value = (x.to(torch.get_autocast_dtype(query.device.type)) for x in (query, key, value))

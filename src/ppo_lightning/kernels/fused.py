@@ -1,52 +1,89 @@
-"""Layers that transformers writes out in many operations, as the same functions in few."""
+"""Layers that transformers writes out in many operations, as the same functions in less time or memory."""
 
-from copy import deepcopy
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
+from transformers import PreTrainedConfig
 from transformers.activations import NewGELUActivation
 
 from ppo_lightning.fast_paths import Status, checked, is_close
 
-RMS_NORMS = {f"{family}RMSNorm" for family in ("Llama", "Mistral", "Qwen2", "Qwen3", "Phi3", "Glm", "Granite")}
+RMS_NORMS = {
+    f"{family}RMSNorm" for family in ("Llama", "Mistral", "Qwen2", "Qwen3", "SmolLM3", "Phi3", "Glm", "Granite")
+}
 """Those that are known to be the plain kind. Gemma's, for one, adds 1 to its weight."""
+GATED_MLPS = {f"{family}MLP" for family in ("Llama", "Mistral", "Qwen2", "Qwen3", "SmolLM3", "Olmo2", "Granite")}
+PROBE_WIDTH = 8
+
+Forward = Callable[[Any, Tensor], Tensor]
 
 
 def fuse_layers(model: nn.Module) -> Status:
-    """Replace the layers that have a fused form, if that gives what a layer of their class gives."""
+    """Give each layer its fused form, if it has one and that gives what a small layer of its class gives."""
     statuses: dict[type, Status] = {}
-    for name, module in list(model.named_modules()):
-        if "forward" in vars(module) or not _has_fused_form(module):
-            continue  # The first means that somebody has replaced it already.
-        if type(module) not in statuses:
-            statuses[type(module)] = checked(partial(_agrees, type(module)))
-        if statuses[type(module)] is True and (fused := _fused(module)) is not module:
-            model.set_submodule(name, fused)
+    for layer in model.modules():
+        if forward := fused_form(layer):
+            if type(layer) not in statuses:
+                statuses[type(layer)] = checked(partial(_agrees, type(layer), forward))
+            if statuses[type(layer)] is True:
+                layer.forward = partial(forward, layer)
     failures = [status for status in statuses.values() if status is not True]
     return failures[0] if failures else True if statuses else "the model has no layer with a fused form"
 
 
-def _has_fused_form(module: nn.Module) -> bool:
-    is_norm = type(module).__name__ in RMS_NORMS and type(module).__module__.startswith("transformers.")
-    return isinstance(module, NewGELUActivation) or (is_norm and module.weight.is_cpu)  # type: ignore[return-value]
+def fused_form(layer: Any) -> Forward | None:
+    kind = type(layer)
+    if "forward" in vars(layer) or not kind.__module__.startswith("transformers."):
+        return None  # It is somebody's own code.
+    if kind.__name__ in GATED_MLPS and type(layer.act_fn).__name__ in ("SiLU", "SiLUActivation"):
+        return _gated_mlp
+    return _gelu if kind is NewGELUActivation else _rms_norm if kind.__name__ in RMS_NORMS else None
 
 
-def _fused(module: nn.Module) -> nn.Module:
-    if isinstance(module, NewGELUActivation):
-        return nn.GELU(approximate="tanh")
-    module.forward = partial(_rms_norm, module)
-    return module
+def is_fused(layer: nn.Module) -> bool:
+    return getattr(vars(layer).get("forward"), "func", None) in (_gated_mlp, _gelu, _rms_norm)
 
 
-def _agrees(kind: type) -> bool:
-    plain = kind() if issubclass(kind, NewGELUActivation) else kind(8)
-    for weight in plain.parameters():
-        weight.data = torch.linspace(0.5, 2, 8)
-    states = torch.linspace(-3, 2, 24).view(3, 8)
-    return is_close(_fused(deepcopy(plain))(states), plain(states), True)
+def _agrees(kind: type, forward: Forward) -> bool:
+    sizes = {"hidden_size": PROBE_WIDTH, "intermediate_size": 12, "hidden_act": "silu", "mlp_bias": False}
+    arguments = {_gated_mlp: [PreTrainedConfig(**sizes)], _gelu: []}.get(forward, [PROBE_WIDTH])
+    with torch.random.fork_rng(devices=[]), torch.enable_grad():
+        layer, states = kind(*arguments), torch.randn(3, PROBE_WIDTH, requires_grad=True)
+        for weight in layer.parameters():
+            nn.init.normal_(weight)
+        outputs = forward(layer, states), layer(states)
+        fused, plain = (torch.cat([x, *torch.autograd.grad(x.sin().sum(), states)]) for x in outputs)
+    return is_close(fused, plain, is_float32=True)
+
+
+def _gelu(layer: Any, states: Tensor) -> Tensor:
+    return nn.functional.gelu(states, approximate="tanh")
+
+
+def _gated_mlp(layer: Any, states: Tensor) -> Tensor:
+    gate, up = layer.gate_proj(states), layer.up_proj(states)
+    is_trained = gate.requires_grad or up.requires_grad
+    return layer.down_proj(_SwiGLU.apply(gate, up) if is_trained else nn.functional.silu(gate).mul_(up))
+
+
+class _SwiGLU(torch.autograd.Function):
+    """It keeps its two derivatives for the backward pass, where autograd would keep three tensors."""
+
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
+        opening = nn.functional.silu(gate)
+        ctx.save_for_backward(torch.ops.aten.silu_backward(up, gate), opening)
+        return opening * up
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor]:
+        by_gate, by_up = ctx.saved_tensors
+        return upstream * by_gate, upstream * by_up
 
 
 def _rms_norm(layer: Any, states: Tensor) -> Tensor:

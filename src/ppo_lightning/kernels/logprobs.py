@@ -2,22 +2,20 @@
 
 from collections.abc import Iterator
 from functools import partial
-from itertools import chain
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from transformers import PreTrainedModel
 
-from ppo_lightning.kernels.matmul import product
+from ppo_lightning.kernels.matmul import add_product, product
 from ppo_lightning.sequences import Rows
 from ppo_lightning.transfers import upload
 
 KEPT_LOGITS = 2**26
 """How many logits a forward pass keeps for its backward pass. The rest are computed again."""
-WORDS = 4096
-"""How many rows of the weight's gradient are computed at once, so that no temporary is as large as the weight."""
 
 
 class Chunk(NamedTuple):
@@ -48,7 +46,7 @@ def chunks_of(targets: Tensor, kept: Rows | None) -> Iterator[Chunk]:
         rows, places = slice(start, min(start + size, len(targets))), None
         if kept is not None:
             positions = torch.repeat_interleave(torch.tensor([*map(len, kept[rows])]))
-            places = upload(torch.stack([positions, torch.tensor([*chain(*kept[rows])])]), targets.device)
+            places = upload(torch.stack([positions, torch.from_numpy(np.concatenate(kept[rows]))]), targets.device)
         yield Chunk(rows, targets[rows, None], places)
 
 
@@ -73,7 +71,7 @@ class LogProbs(torch.autograd.Function):
         hidden, weight = ctx.saved_tensors
         upstream = upstream[:, None] / ctx.temperature
         hidden_grad = torch.empty_like(hidden)
-        weight_grad = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
+        weight_grad = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         with torch.autocast(hidden.device.type, enabled=False):
             for chunk in ctx.chunks:
                 rows, known = chunk.rows, ctx.softmaxes.pop(chunk.rows.start, None)
@@ -83,8 +81,7 @@ class LogProbs(torch.autograd.Function):
                 grad = grad.to(weight.dtype)
                 hidden_grad[rows] = product(grad, weight.T)
                 if weight_grad is not None:
-                    for part, columns in zip(weight_grad.split(WORDS), grad.split(WORDS, dim=1), strict=True):
-                        part += product(columns.T, hidden[rows].T)
+                    add_product(weight_grad, grad.T, hidden[rows].T, overwrite=rows.start == 0)
         return hidden_grad, weight_grad, None, None, None
 
 

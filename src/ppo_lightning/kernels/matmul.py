@@ -24,8 +24,9 @@ SMALLEST_MATRIX = 2**16
 LARGE_MATRIX = 2**20
 """From this many, oneDNN is the faster on Intel processors too."""
 FEW_ROWS = range(4 if IS_INTEL else 2, 49)
-PANEL = 32
-"""Outputs in a panel: as many as the registers hold for a few rows."""
+ROWS_AT_ONCE = 4096
+PANELS = (48, 32)
+"""Outputs in a panel, the faster first: about as many as the registers hold for a few rows."""
 
 
 def product(rows: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -35,19 +36,34 @@ def product(rows: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
     return _Product.apply(rows, matrix, bias) if torch.is_grad_enabled() else _multiply(rows, matrix, bias)
 
 
+def add_product(target: Tensor, rows: Tensor, matrix: Tensor, overwrite: bool) -> None:
+    """Add `rows @ matrix.T` to `target`, or `overwrite` it with that. No temporary is as large as the target."""
+    if not (_is_routed(rows, matrix) and _onednn_is_faster(matrix)):
+        target.addmm_(rows, matrix.T, beta=0 if overwrite else 1)
+        return
+    for part, own in zip(target.split(ROWS_AT_ONCE), rows.split(ROWS_AT_ONCE), strict=True):
+        (part.copy_ if overwrite else part.add_)(_multiply(own, matrix))
+
+
+def suits_few_rows(matrix: Tensor) -> bool:
+    """Tell whether a product with few rows is nearly as fast from `matrix` as from its panels, which take memory."""
+    return IS_INTEL and matrix.T.is_contiguous() and matrix.numel() < LARGE_MATRIX
+
+
 def suits_panels(matrix: Tensor, dtype: torch.dtype) -> bool:
     is_x86 = INSTRUCTIONS.startswith("AVX") and torch.backends.mkl.is_available()
-    is_large = matrix.numel() >= SMALLEST_MATRIX
-    return is_x86 and matrix.is_cpu and dtype == torch.float32 and is_large and len(matrix) % PANEL == 0
+    has_panels = matrix.numel() >= SMALLEST_MATRIX and any(len(matrix) % size == 0 for size in PANELS)
+    return is_x86 and matrix.is_cpu and dtype == torch.float32 and has_panels
 
 
 def in_panels(matrix: Tensor) -> Tensor:
-    """Return a copy of `matrix` [outputs, inputs] as [panels, inputs, PANEL].
+    """Return a copy of `matrix` [outputs, inputs] as [panels, inputs, outputs of a panel].
 
     A product with few rows then reads it once from end to end, at the speed of memory. Given the matrix whole, the
     library would make such a copy on every call.
     """
-    return matrix.unflatten(0, (-1, PANEL)).transpose(1, 2).contiguous()
+    size = next(size for size in PANELS if len(matrix) % size == 0)
+    return matrix.unflatten(0, (-1, size)).transpose(1, 2).contiguous()
 
 
 def panel_product(rows: Tensor, panels: Tensor, bias: Tensor | None = None) -> Tensor:

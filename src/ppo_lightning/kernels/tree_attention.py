@@ -4,7 +4,7 @@ Under such a mask, a kernel would compute every pair of tokens and discard most 
 not run at all.
 """
 
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate
 
 import torch
@@ -12,7 +12,6 @@ from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from ppo_lightning.kernels.attention import Call
-from ppo_lightning.kernels.tiled_attention import KEPT_LENGTHS, TiledAttention
 from ppo_lightning.kernels.tree import Tree
 from ppo_lightning.transfers import upload
 
@@ -63,9 +62,6 @@ def _attend_branch(query: Tensor, key: Tensor, value: Tensor, call: Call) -> Ten
     """Return the causal attention of a row's last tokens. All tensors are [tokens, heads, width]."""
     added, seen = len(query), len(key)
     slides = call.window is not None and seen > call.window
-    is_plain = query.is_cpu and query.dtype == torch.float32 and not (call.dropout or slides)
-    if is_plain and query.requires_grad and seen in KEPT_LENGTHS:
-        return TiledAttention.apply(query.transpose(0, 1) * call.scale, key.transpose(0, 1), value.transpose(0, 1))
     mask = None
     if slides or (added < seen and query.is_cpu):
         mask = torch.ones(added, seen, dtype=torch.bool, device=query.device).tril_(seen - added)
@@ -73,8 +69,18 @@ def _attend_branch(query: Tensor, key: Tensor, value: Tensor, call: Call) -> Ten
     elif added < seen:
         # `is_causal` lines the first query up with the first key, and a mask would rule out flash attention.
         query = pad(query, (0, 0, 0, 0, seen - added, 0))
-    # Each head of the keys is a batch of its own, so that its queries see it as a view and not as a copy.
+    result = _grouped_attention(query, key, value, mask, call)
+    return result[-added:] if len(result) > added else result
+
+
+def _grouped_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, call: Call) -> Tensor:
+    """Run torch's kernel, causally if there is no mask, without a copy of the keys for each head that shares them."""
+    attend = partial(scaled_dot_product_attention, attn_mask=mask, dropout_p=call.dropout, is_causal=mask is None)
+    if query.is_cpu:
+        query, key, value = (x.transpose(0, 1)[None] for x in (query, key, value))
+        return attend(query, key, value, scale=call.scale, enable_gqa=True)[0].transpose(0, 1)
+    # Of CUDA's fast kernels only flash attention knows `enable_gqa`. So each head of the keys becomes a batch of its
+    # own, in which its queries see it through a view.
     query = query.unflatten(1, (key.shape[1], -1)).permute(1, 2, 0, 3)
     key, value = (x.transpose(0, 1)[:, None].expand(-1, query.shape[1], -1, -1) for x in (key, value))
-    result = scaled_dot_product_attention(query, key, value, mask, call.dropout, mask is None, scale=call.scale)
-    return result[:, :, -added:].permute(2, 0, 1, 3).flatten(1, 2)
+    return attend(query, key, value, scale=call.scale).permute(2, 0, 1, 3).flatten(1, 2)

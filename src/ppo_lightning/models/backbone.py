@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
-from ppo_lightning.fast_paths import TURNED_OFF, FastPaths, Status, checked, is_close
+from ppo_lightning.fast_paths import TURNED_OFF, FastPaths, Status, Unsuited, checked, is_close
 from ppo_lightning.kernels import attention
 from ppo_lightning.kernels.attention import Call, Layout
 from ppo_lightning.kernels.tree import Tree
@@ -143,10 +143,10 @@ class Backbone:
         cache = self.step(ids, torch.ones_like(ids), ids, None)[1]
         kinds = {type(layer) for layer in cache.layers} if type(cache) is DynamicCache else {type(cache)}
         if not kinds <= {DynamicLayer, DynamicSlidingWindowLayer}:
-            raise NotImplementedError("the model keeps another state than keys and values")
+            raise Unsuited("the model keeps another state than keys and values")
         windows = {number: getattr(layer, "sliding_window", None) for number, layer in enumerate(cache.layers)}
         if windows != {number: shape.window for number, shape in recorder.shapes.items()}:
-            raise NotImplementedError("the model limits attention through its mask")
+            raise Unsuited("the model limits attention through its mask")
         return True
 
     def _packing_is_exact(self) -> bool:
@@ -207,7 +207,7 @@ class _Recorder(TreeLayout):
 
     def attend(self, call: Call) -> Tensor:
         if call.layer in self.shapes:
-            raise NotImplementedError("a block of the model attends twice")
+            raise Unsuited("a block of the model attends twice")
         sizes = call.key.shape[1], call.key.shape[3], call.value.shape[3]
         self.shapes[call.layer] = AttentionShape(*sizes, call.key.dtype, call.window)
         return super().attend(call)

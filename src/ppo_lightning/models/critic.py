@@ -11,6 +11,8 @@ from transformers import PreTrainedModel
 
 from ppo_lightning.config.groups import AdapterSettings, LoraSettings, NoAdapter
 from ppo_lightning.errors import UserError
+from ppo_lightning.fast_paths import TURNED_OFF, FastPaths
+from ppo_lightning.kernels.lora import fuse_lora
 from ppo_lightning.models.adapters import add_lora
 from ppo_lightning.models.backbone import Backbone
 from ppo_lightning.models.loading import Placement
@@ -64,6 +66,8 @@ class Critic(nn.Module):
         """A separate critic has a `model` of its own. A shared one reads the policy's `backbone`."""
         super().__init__()
         self.head, self.backbone, self.model = head, backbone, model
+        self.fast_paths: FastPaths = {}
+        """Those of a separate critic."""
 
     @property
     def is_shared(self) -> bool:
@@ -117,7 +121,8 @@ def load_critic(
     value_head = (head or ValueHead(state_width(model))).to(placement.device)
     critic = placement.shard(Critic(value_head, Backbone(model.eval(), placement), model))
     with placement.unsharded(), placement.autocast():
-        critic.backbone.try_fast_paths()
+        critic.fast_paths = critic.backbone.try_fast_paths()
+    critic.fast_paths["fused_lora"] = fuse_lora(model) if placement.kernels else TURNED_OFF
     return critic
 
 

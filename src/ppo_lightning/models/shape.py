@@ -5,6 +5,7 @@ from transformers.pytorch_utils import Conv1D
 
 from ppo_lightning.blocks import blocks
 from ppo_lightning.config.groups import AdapterSettings, LoraSettings, NoAdapter, PromptSettings
+from ppo_lightning.kernels.fused import GATED_MLPS
 from ppo_lightning.models.adapters import default_rank
 from ppo_lightning.models.quantization import BYTES
 from ppo_lightning.pretrained import Source
@@ -15,10 +16,10 @@ Layers = dict[str, tuple[int, int]]
 
 class Shape:
     def __init__(self, source: Source) -> None:
-        meta_model = source.meta_model()
-        config, self.weights = meta_model.config.get_text_config(), meta_model.num_parameters()
-        self.vocabulary, self.width = meta_model.get_input_embeddings().weight.shape
-        own_blocks = blocks(meta_model).values()
+        model = source.meta_model() if source.model is None else source.model
+        config, self.weights = model.config.get_text_config(), model.num_parameters()
+        self.vocabulary, self.width = model.get_input_embeddings().weight.shape
+        own_blocks = blocks(model).values()
         self.blocks: list[Layers] = [_linear_layers(block) for block in own_blocks] or [{}]
         self.in_blocks = sum(weight.numel() for block in own_blocks for weight in block.parameters())
         self.heads = getattr(config, "num_attention_heads", 1)
@@ -30,6 +31,7 @@ class Shape:
         """Of the MLP, or of all the experts that a token goes through."""
         outputs = sum(outputs for _, outputs in self.blocks[-1].values())
         self.is_gated = outputs - self.query_width - self.cache_width - 2 * self.width > 1.5 * self.inner_width
+        self.has_fused_mlp = any(type(layer).__name__ in GATED_MLPS for layer in model.modules())
         if experts := getattr(config, "num_experts_per_tok", None):
             one = getattr(config, "moe_intermediate_size", None) or getattr(config, "intermediate_size", self.width)
             self.inner_width, self.is_gated = experts * one, True

@@ -1,5 +1,6 @@
 """An episode: what the policy wrote after a prompt, and what it earned."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ppo_lightning.generation.engine import Finish
@@ -18,7 +19,7 @@ class Episode:
     logprobs: list[float]
     """The sampler's."""
     entropies: list[float]
-    kept: list[list[int]] | None
+    kept: list[Sequence[int]] | None
     """With top-k or top-p: the tokens that each was drawn from."""
     rewards: list[float]
     text: str

@@ -1,5 +1,6 @@
 """What the three stages share: how a stage meets Lightning, from loading to reporting and checkpoints."""
 
+import gc
 import logging
 from collections.abc import Mapping
 from dataclasses import asdict
@@ -117,6 +118,8 @@ class Stage(LightningModule, Generic[Config]):
     def configure_model(self) -> None:
         if not self.is_built:
             check_trainer(self.trainer, self.config)
+            if self.trainer.strategy.root_device.type != "cpu":
+                gc.collect()  # An earlier stage's models may be garbage that still holds the device's memory.
             # Lightning has made its device the default. New weights should start alike on every device.
             with torch.device("cpu"):
                 self.load_for_training(placement_under(self.trainer, self.config, self.source, self.workload()))
@@ -158,7 +161,9 @@ class Stage(LightningModule, Generic[Config]):
         return {"params": weights, "lr": lr}
 
     def on_fit_start(self) -> None:
-        log.info("%s\nBudgets: %s", describe(self.fast_paths()), self.placement.budget)
+        paths, budget = self.fast_paths(), self.placement.budget
+        limit = "" if budget.retries else ". Sharded ranks cannot halve them if memory runs out"
+        log.info("%s\nBudgets: %s%s", describe(paths), budget, limit)
 
     def on_train_start(self) -> None:
         if len({*self.ranks.gather((self.global_step, self.data.split.fingerprint, self.fingerprint))}) > 1:

@@ -1,21 +1,21 @@
 """How much memory a run will need on each device, from the models' configs alone, and the budgets that fit it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from math import ceil
+from typing import Any
 
 import psutil
 
-from ppo_lightning.budget import Budget
+from ppo_lightning.budget import FEW_ROWS, Budget
 from ppo_lightning.config.groups import AdapterSettings, LoraSettings, NoAdapter, PromptSettings
 from ppo_lightning.config.ppo import SeparateCritic
 from ppo_lightning.config.rewards import ModelTerm
 from ppo_lightning.config.stages import StageConfig
 from ppo_lightning.generation.batch import LENGTH_STEP
-from ppo_lightning.generation.builtin import COPY_SHARE
+from ppo_lightning.generation.choosing import COPY_SHARE
 from ppo_lightning.kernels.logprobs import KEPT_LOGITS, chunk_size
-from ppo_lightning.kernels.tiled_attention import KEPT_LENGTHS
-from ppo_lightning.models.loading import TRAINING_BYTES, Placement
+from ppo_lightning.models.loading import Placement
 from ppo_lightning.models.shape import Shape
 from ppo_lightning.pretrained import Source, locate, locate_model
 
@@ -23,12 +23,10 @@ CUDA_CONTEXT = 1e9
 LIBRARY_BUFFERS = 0.15e9
 USED_SHARE = 0.9
 """Of a device's memory. The rest is for the estimate's error and for fragments."""
-TOKEN_CHOICES = {"cpu": (1024, 512, 256), "accelerator": (16384, 8192, 4096, 2048, 1024, 512, 256)}
-ROW_CHOICES = {
-    "cpu": (64, 48, 32, 24, 16, 12, 8, 4, 2, 1),
-    "accelerator": (256, 192, 128, 96, 64, 48, 32, 24, 16, 12, 8, 4, 2, 1),
-}
-"""The first of each is where more stops being faster."""
+TOKEN_CHOICES = (16384, 8192, 4096, 2048, 1024, 512, 256)
+ROW_CHOICES = (256, 192, 128, 96, 64, 48, 32, 24, 16, 12, 8, 4, 2, 1)
+CPU_TOKENS, CPU_ROWS = 1024, 64
+"""Where more stops being faster on a CPU."""
 EFFICIENT_TOKENS = 1024
 """A smaller pass leaves more of a device idle than activation checkpointing costs."""
 
@@ -96,6 +94,10 @@ class MemoryModel:
             for shape, adapter in self.learners.values()
             if self.is_full or not isinstance(adapter, NoAdapter)
         )
+        self.share = 1.0
+        """Of a sharded model's weights, how much a device holds."""
+        if self.is_sharded:
+            self.share = 0 if config.hardware.cpu_offload and not self.is_cpu else 1 / ranks
         self.held = self._held()
 
     @property
@@ -110,22 +112,33 @@ class MemoryModel:
 
     def plan(self) -> Budget:
         """Return the fastest budget that fits. What the user has set stays as it is."""
-        hardware, kind = self.config.hardware, "cpu" if self.is_cpu else "accelerator"
+        wish = self.config.hardware.activation_checkpointing
+        budget = Budget(1, 1, may_checkpoint=wish is None, retries=not self.is_sharded)
+        budget = self._first_that_fits([replace(budget, **x) for x in self._ways_to_update()], self._updating)
+        return self._first_that_fits([replace(budget, **x) for x in self._ways_to_sample()], self._sampling)
+
+    def _first_that_fits(self, budgets: list[Budget], phase: Callable[[Budget], dict[str, float]]) -> Budget:
         # If the weights alone leave no room, tiny budgets would cost much time and save next to nothing.
         room = max(USED_SHARE * self.available - sum(self.held.values()), 0.03 * self.available)
-        all_tokens = [hardware.max_tokens] if hardware.max_tokens else TOKEN_CHOICES[kind]
-        wish = hardware.activation_checkpointing
-        efficient = [tokens for tokens in all_tokens if tokens >= min(EFFICIENT_TOKENS, all_tokens[0])]
-        updates = [(tokens, bool(wish)) for tokens in (efficient if wish is None else all_tokens)]
-        updates += [(tokens, True) for tokens in all_tokens if wish is None]
-        budgets = [
-            Budget(tokens, 1, checkpointing, wish is None, not self.is_sharded) for tokens, checkpointing in updates
-        ]
-        budget = next((x for x in budgets if sum(self._updating(x).values()) <= room), budgets[-1])
-        budgets = [
-            replace(budget, max_rows=rows) for rows in ([hardware.max_rows] if hardware.max_rows else ROW_CHOICES[kind])
-        ]
-        return next((x for x in budgets if sum(self._sampling(x).values()) <= room), budgets[-1])
+        return next((budget for budget in budgets if sum(phase(budget).values()) <= room), budgets[-1])
+
+    def _ways_to_update(self) -> list[dict[str, Any]]:
+        """Return them from the fastest to the leanest."""
+        hardware = self.config.hardware
+        most = CPU_TOKENS if self.is_cpu else TOKEN_CHOICES[0]
+        choices = [hardware.max_tokens] if hardware.max_tokens else [x for x in TOKEN_CHOICES if x <= most]
+        if (wish := hardware.activation_checkpointing) is not None:
+            ways = [(tokens, wish) for tokens in choices]
+        else:
+            ways = [(tokens, False) for tokens in choices if tokens >= min(EFFICIENT_TOKENS, choices[0])]
+            ways += [(tokens, True) for tokens in choices]
+        return [{"max_tokens": tokens, "activation_checkpointing": on} for tokens, on in ways]
+
+    def _ways_to_sample(self) -> list[dict[str, Any]]:
+        wish = self.config.hardware.max_rows
+        choices = [wish] if wish else [rows for rows in ROW_CHOICES if rows <= CPU_ROWS or not self.is_cpu]
+        ways = [(rows, True) for rows in choices if rows >= min(2 * FEW_ROWS, choices[0])]
+        return [{"max_rows": rows, "copies_weights": on} for rows, on in ways + [(rows, False) for rows in choices]]
 
     def cures(self, budget: Budget) -> list[str]:
         """Return the settings that would lower the estimate."""
@@ -143,15 +156,14 @@ class MemoryModel:
         return [cure for cure in helps if helps[cure]]
 
     def _held(self) -> dict[str, float]:
-        hardware, shape, size = self.config.hardware, self.shape, self.placement.dtype.itemsize
-        share = (0 if hardware.cpu_offload and not self.is_cpu else 1 / self.ranks) if self.is_sharded else 1
+        hardware, shape, size, share = self.config.hardware, self.shape, self.placement.dtype.itemsize, self.share
         parts = {
             name: share * own.frozen_bytes(self.weight_size, self.placement.quantization)
             for name, (own, _) in self.learners.items()
         }
-        # DDP reduces gradients through a second copy of them.
+        # AdamW's two averages, an adapter's own weights, and the copy through which DDP reduces gradients.
         is_ddp = self.ranks > 1 and not self.is_sharded
-        parts["optimizer"] = share * self.trained * (TRAINING_BYTES - 4 * self.is_full + 4 * is_ddp)
+        parts["optimizer"] = share * self.trained * (8 + 4 * (not self.is_full) + 4 * is_ddp)
         parts["reference"] = share * (self.work.has_reference and self.is_full) * shape.weights * size
         parts["reward"] = 0
         for term in self.work.reward_models:
@@ -181,16 +193,15 @@ class MemoryModel:
             vocabulary = self.shape.vocabulary
             logits = min(tokens * vocabulary, KEPT_LOGITS) + 2 * min(chunk_size(self.is_cpu), tokens) * vocabulary
             total += 4 * logits + 4 * self.is_full * vocabulary * self.shape.width
-        return {"activations": total}
+        return {"gradients": 4 * self.share * self.trained, "activations": total}
 
     def kept_by_a_block(self, shape: Shape, adapter: AdapterSettings) -> float:
         """Return what one token leaves in one block for the backward pass."""
         size, trained = self.compute_size, [inputs for inputs, _ in shape.trained_blocks(adapter)[-1].values()]
         norms = 2 * shape.width * 4 * (2 if self.is_full and not (self.is_cpu and size == 4) else 1)
         attention = size * (2 * shape.query_width + shape.cache_width)
-        if self.is_cpu and size == 4 and self.work.longest >= KEPT_LENGTHS[0]:
-            attention += size * (shape.heads * min(self.work.longest, KEPT_LENGTHS[-1]) * 0.6 - shape.query_width)
-        mlp = size * shape.inner_width * (3 if shape.is_gated else 1)
+        is_fused = shape.has_fused_mlp and self.placement.kernels
+        mlp = size * shape.inner_width * (2 if is_fused else 3 if shape.is_gated else 1)
         if self.weight_size == 2 and not self.placement.autocast_dtype:
             inputs = 4 * sum(trained)  # peft keeps a float32 copy for each adapter.
         elif size < self.weight_size or self.placement.quantization:
@@ -211,9 +222,10 @@ class MemoryModel:
         cache = rows * (self.work.longest + LENGTH_STEP) * len(shape.blocks) * shape.cache_width * self.compute_size
         passes = self._tokens(budget, rows * self.ranks) * self._passing(shape) + 16 * rows * shape.vocabulary
         copies = shape.weights * self.compute_size
-        has_copies = copies <= COPY_SHARE * self.placement.memory and not (
-            self.is_sharded or self.placement.quantization
+        may_copy = (
+            budget.copies_weights and self.placement.kernels and not (self.is_sharded or self.placement.quantization)
         )
+        has_copies = may_copy and copies <= COPY_SHARE * self.placement.memory
         gathered = shape.weights * self.weight_size * (self.is_sharded and self.gathers_to_sample)
         return {
             "KV cache": cache,

@@ -226,7 +226,8 @@ class PPOModule(Stage[PPOConfig]):
     def fast_paths(self) -> FastPaths:
         engine = self.sampler.engine
         reuse = engine.has_exact_logprobs or "below float32, decoding rounds otherwise than a full pass"
-        return self.policy.fast_paths | engine.fast_paths | {"sampler_logprobs": reuse}
+        of_critic = {f"critic/{name}": x for name, x in self.critic.fast_paths.items()} if self.critic else {}
+        return self.policy.fast_paths | engine.fast_paths | {"sampler_logprobs": reuse} | of_critic
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         config, critic = self.config, self.critic

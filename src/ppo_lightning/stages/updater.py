@@ -19,7 +19,6 @@ from ppo_lightning.models.weights import whole
 from ppo_lightning.ranks import Ranks
 from ppo_lightning.rl.schedule import lr_share
 from ppo_lightning.stages.strategy import ShardedStrategy
-from ppo_lightning.transfers import upload
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +65,7 @@ class Updater:
         tables = self.budget.retrying("an update", accumulate_all, shrink, self.ranks)
         if isinstance(self.module.trainer.strategy, DDPStrategy):
             # A backward pass that adds nothing, in which DDP averages all that the others have added.
-            weight = next(weight for weight in self.module.parameters() if weight.grad is not None)
+            weight = min((x for x in self.module.parameters() if x.grad is not None), key=Tensor.numel)
             self.module.manual_backward(weight.flatten()[:0].sum())
         return [
             {name: torch.cat([table[name] for table in of_ranks]) for name in of_ranks[0]}
@@ -94,10 +93,11 @@ class Updater:
         optimizer: Any = self.module.optimizers()
         if scaler := getattr(self.module.trainer.precision_plugin, "scaler", None):
             scaler.unscale_(optimizer.optimizer)
-        limit = self.optim.max_grad_norm or float("inf")
-        clipped = [whole(nn.utils.clip_grad_norm_(group["params"], limit)) for group in optimizer.param_groups]
-        # A group without any gradient has its norm on the host.
-        norms = torch.stack([upload(norm, self.module.device) if norm.is_cpu else norm for norm in clipped]).tolist()
+        groups = [[x.grad for x in group["params"] if x.grad is not None] for group in optimizer.param_groups]
+        norms = [_norm(gradients) for gradients in groups]
+        for gradients, norm in zip(groups, norms, strict=True):
+            if (limit := self.optim.max_grad_norm) and norm > limit:
+                torch._foreach_mul_(gradients, limit / (norm + 1e-6))
         is_finite = all(map(math.isfinite, norms))
         self.skipped_in_a_row = 0 if is_finite else self.skipped_in_a_row + 1
         if not is_finite:
@@ -120,3 +120,10 @@ class Updater:
         if not is_scaled:
             log.warning("A gradient at step %d is not finite, so its update is skipped.", self._step)
             optimizer.zero_grad()
+
+
+def _norm(gradients: list[Tensor]) -> float:
+    if all(type(x) is Tensor and x.is_cpu for x in gradients):
+        # On a CPU, torch's norm takes twice as long as a dot product, and loses digits over millions of entries.
+        return math.sqrt(sum(float(x.flatten() @ x.flatten()) for x in gradients))
+    return whole(nn.utils.get_total_norm(gradients)).item()

@@ -1,0 +1,36 @@
+"""One way of decoding: a step, with the fast paths that it takes."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import NamedTuple
+
+import torch
+
+from ppo_lightning.generation.acceleration import Binder, CudaGraphs, bind_eager
+from ppo_lightning.generation.cache import GrowingCache, PreallocatedCache
+from ppo_lightning.generation.step import DecodeStep
+from ppo_lightning.generation.weights import DecodingWeights
+
+
+class Method(NamedTuple):
+    """The defaults are the plain way."""
+
+    step: DecodeStep
+    cache: type[PreallocatedCache | GrowingCache] = GrowingCache
+    weights: DecodingWeights | None = None
+    bind: Binder = bind_eager
+    fewest_rows: int = 1
+    """A compiled step would be compiled again for a single row."""
+    graphs: CudaGraphs | None = None
+
+    def on(self, weights: DecodingWeights) -> "Method":
+        return self._replace(step=self.step._replace(backbone=weights.backbone, head=weights.head), weights=weights)
+
+    def prepared(self) -> AbstractContextManager[None]:
+        return self.weights.prepared() if self.weights else nullcontext()
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Run in the same modes whoever calls, so that a compiled step finds itself as it was compiled."""
+        with torch.inference_mode(False), torch.no_grad(), self.step.backbone.placement.autocast():
+            yield
