@@ -59,7 +59,7 @@ def test_waiting_prompts_take_the_places_of_finished_rows(model, ragged):
     lengths = [len(done.tokens) for done in sampler.sample([[1, 2, 3 + n % 9, 4] for n in range(64)], range(64))]
     rows = [rows for rows, tokens in shapes if tokens == 1]
     assert len(set(lengths)) > 20 and sum(lengths) / sum(rows) >= 0.85
-    assert set(rows) <= {1, 2, 3, 4, 6, 8, 12, 16}
+    assert set(rows) <= {*range(1, 9), 10, 12, 14, 16}
 
 
 def test_beginning_that_the_cache_holds_is_not_fed_again_for_a_later_prompt(model):
@@ -109,7 +109,6 @@ def test_decoding_follows_the_adapter_and_leaves_the_frozen_weights_alone(
 
 def test_weights_in_panels_give_the_same_samples(model, monkeypatch):
     monkeypatch.setattr("ppo_lightning.kernels.matmul.SMALLEST_MATRIX", 1)
-    monkeypatch.setattr("ppo_lightning.kernels.matmul.IS_INTEL", False)
     folder, seeds = model("gpt2", hidden_size=48, vocab_size=384), range(len(PROMPTS))
     fast, plain = (sampler_for(folder, how={"kernels": on}, max_new_tokens=32) for on in (True, False))
     if not any(layer.panels for layer in fast.engine.choice.method.weights.layers):

@@ -95,7 +95,8 @@ class Batch:
 
     def shrink(self) -> None:
         """Move the running rows into fewer slots, if they fit the next smaller of a few fixed sizes."""
-        rows = max(fixed_size(len(self.running), sizes_a_doubling=2), self.method.fewest_rows)
+        sizes_a_doubling = 2 if self.method.graphs else 4  # Each size costs a capture.
+        rows = max(fixed_size(len(self.running), sizes_a_doubling), self.method.fewest_rows)
         if rows >= len(self.jobs):
             return
         beyond = [slot for slot in range(rows, len(self.jobs)) if self.jobs[slot]]

@@ -1,5 +1,6 @@
 """Choosing how to decode: each fast path is tried in turn, and kept if it gives the results of a full pass."""
 
+import gc
 import logging
 import math
 
@@ -80,6 +81,7 @@ class Choice:
         else:
             log.info("Compiling the decode step, which may take a few minutes. hardware.compile=false skips it.")
             status = self._try(self.method._replace(bind=bind_compiled, fewest_rows=2))
+            gc.collect()  # The compiler leaves much garbage.
         if wish is True and status is not True:
             log.warning("hardware.compile=true, but decoding is not compiled: %s.", status)
         return status

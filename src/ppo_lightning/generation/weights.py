@@ -16,12 +16,14 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from ppo_lightning.blocks import CheckpointedForward
+from ppo_lightning.kernels.allocator import release_freed_memory
 from ppo_lightning.kernels.fused import is_fused
 from ppo_lightning.kernels.lora import is_plain_lora
-from ppo_lightning.kernels.matmul import in_panels, is_plain_layer, panel_product, suits_few_rows, suits_panels
+from ppo_lightning.kernels.matmul import in_panels, is_plain_layer, panel_product, product, suits_panels
 from ppo_lightning.models.policy import Policy
 
 ADAPTER = "default"
+LARGE_COPY = 2**28
 
 
 class DecodingLinear(nn.Module):
@@ -32,8 +34,7 @@ class DecodingLinear(nn.Module):
         self.lora = layer if is_plain_lora(layer) else None
         self.base, self.dtype = layer.base_layer if self.lora else layer, dtype
         may_copy = may_copy and is_plain_layer(self.base) and not (self.lora and dtype == torch.float16)
-        gains = self.lora is not None or not suits_few_rows(self._matrix)
-        self.panels = may_copy and panels and gains and suits_panels(self._matrix, dtype)
+        self.panels = may_copy and panels and suits_panels(self._matrix, dtype)
         self.copies = may_copy and (self.panels or self.lora is not None or self.base.weight.dtype != dtype)
         self.weight: Any = None
         self.release()
@@ -60,7 +61,7 @@ class DecodingLinear(nn.Module):
     def forward(self, states: Tensor) -> Tensor:
         is_prefill = states.ndim == 3 and states.shape[1] > 1
         if self.copies and not (self.panels and is_prefill):
-            multiply = panel_product if self.panels else nn.functional.linear
+            multiply = panel_product if self.panels else product
             return multiply(states.to(self.dtype), self.weight, self.bias)
         result = self.base(states)
         if self.lora is None:
@@ -88,6 +89,8 @@ class DecodingWeights:
     @contextmanager
     def prepared(self) -> Iterator[None]:
         """Read the policy's present weights. The copies are freed afterwards, since an update needs the memory."""
+        if self.backbone.device.type == "cpu" and self.copied_bytes > LARGE_COPY:
+            release_freed_memory()  # What an update has freed lies in pieces that large copies cannot use.
         try:
             with torch.no_grad(), torch.autocast(self.backbone.device.type, enabled=False):
                 for layer in self.layers:

@@ -45,11 +45,6 @@ def add_product(target: Tensor, rows: Tensor, matrix: Tensor, overwrite: bool) -
         (part.copy_ if overwrite else part.add_)(_multiply(own, matrix))
 
 
-def suits_few_rows(matrix: Tensor) -> bool:
-    """Tell whether a product with few rows is nearly as fast from `matrix` as from its panels, which take memory."""
-    return IS_INTEL and matrix.T.is_contiguous() and matrix.numel() < LARGE_MATRIX
-
-
 def suits_panels(matrix: Tensor, dtype: torch.dtype) -> bool:
     is_x86 = INSTRUCTIONS.startswith("AVX") and torch.backends.mkl.is_available()
     has_panels = matrix.numel() >= SMALLEST_MATRIX and any(len(matrix) % size == 0 for size in PANELS)

@@ -23,9 +23,9 @@ CUDA_CONTEXT = 1e9
 LIBRARY_BUFFERS = 0.15e9
 USED_SHARE = 0.9
 """Of a device's memory. The rest is for the estimate's error and for fragments."""
-TOKEN_CHOICES = (16384, 8192, 4096, 2048, 1024, 512, 256)
+TOKEN_CHOICES = (16384, 8192, 4096, 2048, 1024, 768, 512, 256)
 ROW_CHOICES = (256, 192, 128, 96, 64, 48, 32, 24, 16, 12, 8, 4, 2, 1)
-CPU_TOKENS, CPU_ROWS = 1024, 64
+CPU_TOKENS, CPU_ROWS = 768, 64
 """Where more stops being faster on a CPU."""
 EFFICIENT_TOKENS = 1024
 """A smaller pass leaves more of a device idle than activation checkpointing costs."""
