@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
+from hydra._internal.hydra import Hydra
 from lightning import Callback, Trainer
 
 from ppo_lightning import DataModule, PPOConfig, PPOModule
@@ -30,6 +31,9 @@ ROOT = Path(__file__).parent.parent
 REWARDS = Path(__file__).parent / "example_rewards.py"
 RAGGED = ["a", "the film was good and very dull"[:26], " the story is very" * 7 + " a cat", "yes no", "it is a dog"]
 QUIET = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+
+# Hydra composes every config twice, the first time only to look for `hydra.mode`, which no test here sets.
+Hydra.get_mode = lambda *_, **__: None
 
 
 def slow(*values):

@@ -36,7 +36,7 @@ def test_a_moved_file_changes_no_algorithm_but_a_key_that_begins_alike_does():
 
 def test_key_that_an_old_checkpoint_lacks_counts_as_its_old_value():
     now, old = ({"sampling": {"temperature": 1, **more}} for more in ({"top_k": 5, "top_p": None}, {}))
-    assert algorithm_changes(old, now) == ["sampling.top_k=5 (was None)"]
+    assert algorithm_changes(old, now) == ["sampling.top_k=5 (was null)"]
 
 
 @pytest.mark.parametrize("stage", STAGE_CONFIGS)

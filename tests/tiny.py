@@ -24,6 +24,7 @@ ARCHITECTURES = {
         **more,
     ),
     "opt": lambda **more: hf.OPTConfig(**SIZE, ffn_dim=48, word_embed_proj_dim=16, **more),
+    "mamba": lambda **more: hf.MambaConfig(hidden_size=32, num_hidden_layers=2, state_size=4, **more),
     "bloom": lambda **more: hf.BloomConfig(hidden_size=32, n_layer=2, n_head=2, **more),
     "gemma2": lambda **more: hf.Gemma2Config(
         **LLAMA, head_dim=16, sliding_window=8, final_logit_softcapping=2.0, **more

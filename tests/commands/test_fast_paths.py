@@ -21,7 +21,10 @@ def fast_paths(run):
 def test_run_prints_and_keeps_which_fast_paths_are_on_and_why_the_others_are_off(command, ppo_job, model):
     printed = command("train", *ppo_job, f"model.name={model('bloom')}", "max_steps=1", "output_dir=run").err
     paths = fast_paths("run")
-    assert paths["continuous_batching"] == "bloom computes attention in its own way" and paths["fused_head"] is True
+    assert (
+        paths["continuous_batching"] == "bloom does not use transformers' attention interface"
+        and paths["fused_head"] is True
+    )
     assert all(name in printed and (status is True or status in printed) for name, status in paths.items())
     assert all(f"`{name}`" in (ROOT / "docs/hardware.md").read_text() for name in paths)
     assert "demo job" not in printed
@@ -71,4 +74,4 @@ def test_top_k_acts_in_the_commands_that_do_not_train(command, model, ppo_job, p
 def test_new_setting_on_a_run_of_format_1_is_noticed(command):
     shutil.copytree(ROOT / "tests/format_1", ".", dirs_exist_ok=True)
     result = command("train", "resume=ppo", "max_steps=3", "sampling.top_k=2", "output_dir=more", fails=True)
-    assert "sampling.top_k=2 (was None)" in result.err
+    assert "sampling.top_k=2 (was null)" in result.err

@@ -62,7 +62,7 @@ def test_machine_without_a_compiler_still_trains_and_says_why(command, ppo_job, 
 
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=no_compiler))
     result = command("train", *ppo_job, "hardware.compile=true", "max_steps=1", "output_dir=run")
-    assert "decoding is not compiled: it failed" in result.err and "No working C++ compiler" in result.err
+    assert "decoding is not compiled: no C++ compiler was found; install g++" in result.err
 
 
 def test_auto_does_not_compile_a_small_job(model):

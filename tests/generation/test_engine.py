@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import logging
 from copy import deepcopy
 
 import pytest
@@ -14,7 +15,7 @@ from transformers import AutoModelForCausalLM, TopKLogitsWarper, TopPLogitsWarpe
 from ppo_lightning.config.groups import LoraSettings, SamplingSettings
 from ppo_lightning.generation import choosing, scheduler
 from ppo_lightning.generation.batch import fixed_size
-from ppo_lightning.generation.cache import CacheView
+from ppo_lightning.generation.cache import CacheView, GrowingCache
 from ppo_lightning.generation.sampler import builtin_sampler
 from ppo_lightning.generation.weights import _round_without_bias
 from ppo_lightning.models.reference import load_with_reference
@@ -202,3 +203,11 @@ def test_episode_is_plain_data_with_its_reward_on_its_last_token_and_the_policys
     saved = json.loads(json.dumps(dataclasses.asdict(episode), default=list))
     assert (saved["spans"], saved["rewards"], saved["policy_version"]) == ([[2, 5]], [0, 0, 0.5], 7)
     assert all(token in kept for token, kept in zip(saved["ids"][2:], saved["kept"], strict=True))
+
+
+def test_model_whose_own_cache_is_wrong_is_named_and_its_logprobs_are_not_trusted(model, monkeypatch, caplog):
+    monkeypatch.setattr(logging.getLogger("ppo_lightning"), "propagate", True)
+    feed = GrowingCache.feed
+    monkeypatch.setattr(GrowingCache, "feed", lambda self, backbone, tokens, at: feed(self, backbone, tokens, at + 1))
+    assert not sampler_for(model("gpt_neo")).engine.has_exact_logprobs
+    assert "decodes otherwise than it scores" in caplog.text

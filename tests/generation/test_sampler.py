@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 from ppo_lightning.sequences import Tokens
 from tests.helpers import RAGGED, autocast, sampler_for
 
-CAUSAL = ["gpt2", "llama", "gpt_neo", "opt", "bloom", "gemma2", "granite", "phi", "qwen3", "gemma3"]
+CAUSAL = ["gpt2", "llama", "gpt_neo", "opt", "bloom", "gemma2", "granite", "phi", "qwen3", "gemma3", "mamba"]
 
 
 def sample(sampler, prompts=RAGGED, repeats=1):

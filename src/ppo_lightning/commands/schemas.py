@@ -1,6 +1,7 @@
 """The typed settings of each command, as Hydra sees them."""
 
 from dataclasses import MISSING, asdict, fields, is_dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,7 @@ BY_KIND = ("adapter", "critic", "reward")
 """Groups whose keys depend on their kind, and so come from their own files."""
 
 
+@cache
 def register_schemas() -> None:
     """Give Hydra each schema's keys and defaults. Types are checked afterwards, by the schema itself."""
     store = ConfigStore.instance()

@@ -30,7 +30,11 @@ def algorithm_changes(saved: Mapping[str, Any], settings: Mapping[str, Any]) -> 
     before, now = flatten(saved), flatten(settings)
     before |= {key: value for key, value in ADDED_KEYS.items() if key in now and key not in before}
     return [
-        f"{key}={now.get(key)} (was {value})"
+        f"{key}={_shown(now.get(key))} (was {_shown(value)})"
         for key, value in before.items()
         if now.get(key) != value and not any(fnmatchcase(key, pattern) for pattern in _FREE_TO_CHANGE)
     ]
+
+
+def _shown(value: Any) -> Any:
+    return "null" if value is None else value

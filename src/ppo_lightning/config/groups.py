@@ -205,7 +205,10 @@ class SamplingSettings:
             )
         if self.temperature == 0 and (self.top_k or self.top_p):
             key = "top_k" if self.top_k else "top_p"
-            raise ValueError(f"sampling.temperature=0 always takes the likeliest token. Set sampling.{key}=null.")
+            raise ValueError(
+                f"sampling.{key}={getattr(self, key)} does nothing at sampling.temperature=0. "
+                f"Set sampling.{key}=null, also over a run's own."
+            )
         return self
 
 

@@ -157,7 +157,8 @@ class GrowingCache:
         ids = pad_sequence([torch.tensor(row, dtype=torch.long) for row in numbers], True, padding_side="left")
         positions = torch.arange(ids.shape[1]) - torch.tensor([[ids.shape[1] - len(row)] for row in numbers])
         ids, positions, self._mask = upload(torch.stack([ids, positions.clamp(min=0), positions >= 0]), backbone.device)
-        width = max(backbone.placement.budget.max_tokens // len(ids), 1)
+        # A state-space model can go on from its cache only one token at a time.
+        width = max(backbone.placement.budget.max_tokens // len(ids) if backbone.has_attention else ids.shape[1], 1)
         for start in range(0, ids.shape[1], width):
             new, mask = slice(start, start + width), self._mask[:, : start + width]
             self._cache = backbone.step(ids[:, new], mask, positions[:, new], self._cache)[1]

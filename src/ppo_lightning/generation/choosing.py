@@ -41,6 +41,12 @@ class Choice:
         self.max_new_tokens, self.trains, budget = max_new_tokens, trains, self.placement.budget
         with self.placement.unsharded():
             self.fast_paths: FastPaths = {"continuous_batching": self._try_preallocating()}
+            # The plain way has nothing to fall back to, but the trainer must know whether to trust it.
+            self.status = self.fast_paths["continuous_batching"] is True or self._try(self.method, WHOLE_DISTRIBUTION)
+            if self.status is not True:
+                log.warning(
+                    "This model decodes otherwise than it scores, so its samples may be wrong: %s.", self.status
+                )
             self.fast_paths["decoding_weights"] = budget.retrying("sampling", self._try_weights, budget.stop_copying)
             self.fast_paths["compile"] = self._try_compiling()
             self.fast_paths["cuda_graph"] = self._try_cuda_graphs()
@@ -67,7 +73,7 @@ class Choice:
         if (status := self._try(self.method.on(weights), WHOLE_DISTRIBUTION)) is not True:
             return status
         if any(layer.lora and not layer.copies for layer in weights.layers):
-            return "LoRA stays apart, at two products a layer: the weights are quantized, fp16 or too large to copy"
+            return "LoRA costs two products a layer: its layers are quantized, fp16, unusual or too large to copy"
         return True if room else "there is no memory for copies of the weights"
 
     def _try_compiling(self) -> Status:
@@ -77,10 +83,12 @@ class Choice:
         if reason := self._why_not_a_graph():
             status = reason
         elif wish == "auto" and not self._compiling_pays():
-            status = "it would cost more than it saves here; hardware.compile=true insists"
+            status = "it would cost more than it saves here; set hardware.compile=true to have it anyway"
         else:
             log.info("Compiling the decode step, which may take a few minutes. hardware.compile=false skips it.")
             status = self._try(self.method._replace(bind=bind_compiled, fewest_rows=2))
+            if "C++ compiler" in str(status):
+                status = "no C++ compiler was found; install g++, or name one in CXX"
             gc.collect()  # The compiler leaves much garbage.
         if wish is True and status is not True:
             log.warning("hardware.compile=true, but decoding is not compiled: %s.", status)
@@ -105,6 +113,8 @@ class Choice:
     def _why_not_a_graph(self) -> str | None:
         if self.placement.shards:
             return "the weights are sharded"
+        if not self.placement.kernels:
+            return TURNED_OFF
         return None if self.method.cache is PreallocatedCache else "it needs continuous_batching"
 
     def _step_never_waits(self) -> bool:

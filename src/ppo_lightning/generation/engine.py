@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
 
+from ppo_lightning.fast_paths import FastPaths
+
 Finish = Literal["eos", "stop", "length"]
 
 
@@ -50,6 +52,10 @@ class Engine(Protocol):
     @property
     def has_exact_logprobs(self) -> bool:
         """Whether its log-probabilities are the trainer's own, to float32's rounding, and so need no scoring pass."""
+
+    @property
+    def fast_paths(self) -> FastPaths:
+        """For the run to print and keep."""
 
     def generate(self, requests: Sequence[Request]) -> list[Generation]:
         """Return one for each request. But for rounding, it depends only on the policy and on that request."""

@@ -1,7 +1,7 @@
 """Layers that transformers writes out in many operations, as the same functions in less time or memory."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -48,6 +48,7 @@ def is_fused(layer: nn.Module) -> bool:
     return getattr(vars(layer).get("forward"), "func", None) in (_gated_mlp, _gelu, _rms_norm)
 
 
+@cache
 def _agrees(kind: type, forward: Forward) -> bool:
     sizes = {"hidden_size": PROBE_WIDTH, "intermediate_size": 12, "hidden_act": "silu", "mlp_bias": False}
     arguments = {_gated_mlp: [PreTrainedConfig(**sizes)], _gelu: []}.get(forward, [PROBE_WIDTH])

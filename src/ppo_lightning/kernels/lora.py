@@ -1,6 +1,6 @@
 """LoRA in two products. peft's layer also copies its input, and goes over its output three more times."""
 
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -28,6 +28,7 @@ def fuse_lora(model: nn.Module) -> Status:
     return status
 
 
+@cache
 def _agrees() -> bool:
     """Use a layer of its own, since a new adapter changes nothing."""
     with torch.random.fork_rng(devices=[]):

@@ -42,6 +42,7 @@ class Backbone:
         arguments = inspect.signature(self.model.forward).parameters
         self._cache_name = next((name for name in CACHE_NAMES if name in arguments), CACHE_NAMES[0])
         self._takes_positions = "position_ids" in arguments
+        self.has_attention = hasattr(model.config.get_text_config(), "num_attention_heads")
         self._is_quantized = is_quantized(model)
         # Given any mask of four dimensions, transformers builds none of its own.
         self._no_mask = torch.ones(1, 1, 1, 1, dtype=torch.bool, device=self.device)
@@ -99,6 +100,8 @@ class Backbone:
 
         `mask` [rows, cached + new] is 0 on the left padding.
         """
+        if not self.has_attention:
+            mask = mask[:, -ids.shape[1] :]  # A state-space model multiplies the new tokens by it.
         inputs = {**self._inputs(ids), "attention_mask": mask, self._cache_name: cache}
         output = self.model(**inputs, **{"position_ids": positions} if self._takes_positions else {}, use_cache=True)
         return output.last_hidden_state[:, -1], next((output[name] for name in CACHE_NAMES if name in output), None)
@@ -128,7 +131,7 @@ class Backbone:
         if not self.placement.kernels:
             return TURNED_OFF
         if not (self._takes_positions and self.model.is_backend_compatible()):
-            return f"{self.model.config.model_type} computes attention in its own way"
+            return f"{self.model.config.model_type} does not use transformers' attention interface"
         if (name := self.model.config._attn_implementation) not in ("sdpa", attention.NAME):
             return f"the model uses {name} attention, and not sdpa"
         return None

@@ -42,7 +42,8 @@ class Health(Callback):
             yield (
                 "the sampler and the trainer disagree",
                 f"A token's log-probability differs by {gap:.2g}, so PPO learns from samples of another policy. "
-                "Try model.dtype=fp32 and hardware.precision=fp32; if it stays, use another architecture.",
+                f"Try {'hardware.kernels=false' if is_float32 else 'model.dtype=fp32 and hardware.precision=fp32'}; "
+                "if it stays, use another architecture.",
             )
         spread = max(max(x["reward/std"], abs(x["reward/mean"] - self.first[0]["reward/mean"])) for x in self.first)
         if step == self.first_steps and spread <= 1e-6 * abs(self.first[0]["reward/mean"]):

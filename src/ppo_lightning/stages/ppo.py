@@ -225,7 +225,7 @@ class PPOModule(Stage[PPOConfig]):
 
     def fast_paths(self) -> FastPaths:
         engine = self.sampler.engine
-        reuse = engine.has_exact_logprobs or "below float32, decoding rounds otherwise than a full pass"
+        reuse = engine.has_exact_logprobs or "decoding is not exact, as below float32 it never is"
         of_critic = {f"critic/{name}": x for name, x in self.critic.fast_paths.items()} if self.critic else {}
         return self.policy.fast_paths | engine.fast_paths | {"sampler_logprobs": reuse} | of_critic
 
