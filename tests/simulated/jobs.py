@@ -56,7 +56,7 @@ def whole_resumed_and_on_the_cpu(stage, settings, precision):
     return torch.equal(*runs), devices, recorder.metrics, whole.validation_metrics, on_cpu, whole.fast_paths()
 
 
-def counts_of_the_second_step(settings, precision):
+def counts_of_a_step(settings, precision):
     """Return launches, syncs and uploads, by kind and by the file that made them."""
     totals = Counter()
 
@@ -70,7 +70,7 @@ def counts_of_the_second_step(settings, precision):
                 totals.update({kind: count, (kind, where.partition(":")[0]): count})
 
     with sim.running():
-        train("ppo", settings, 2, precision, [Count()])
+        train("ppo", settings, 1, precision, [Count()])
     return totals
 
 

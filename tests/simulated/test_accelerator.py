@@ -11,7 +11,7 @@ def per_token(on_device, settings, precision="bf16-mixed", **sampling):
     """Return what each further token of completion length adds to the counts of a whole PPO step."""
     short, long = (
         on_device(
-            "counts_of_the_second_step",
+            "counts_of_a_step",
             settings | {"sampling": {"max_new_tokens": tokens, "stop_at_eos": False, **sampling}},
             precision,
         )
@@ -71,7 +71,7 @@ def test_gae_never_waits_for_the_device(on_device):
 
 
 def test_metrics_never_go_to_or_from_the_device_one_by_one(on_device, model):
-    counts = on_device("counts_of_the_second_step", {"model": {"name": model("llama", num_hidden_layers=1)}}, "32-true")
+    counts = on_device("counts_of_a_step", {"model": {"name": model("llama", num_hidden_layers=1)}}, "32-true")
     assert not [key for key in counts if key[0] in ("sync", "upload") and key[1].endswith(("metrics.py", "base.py"))]
 
 

@@ -84,5 +84,6 @@ class DecodeStep(NamedTuple):
         else:
             kept, counts = logits.new_empty(logits.shape[0], 0), logits.new_zeros(logits.shape[0])
         logprobs = logits.log_softmax(1)
-        tokens = draw(logprobs.exp(), noise) if temperature else logprobs.argmax(1)
-        return tokens, logprobs.gather(1, tokens[:, None])[:, 0], entropy_of(logprobs), kept.int(), counts
+        probs = logprobs.exp()
+        tokens = draw(probs, noise) if temperature else logprobs.argmax(1)
+        return tokens, logprobs.gather(1, tokens[:, None])[:, 0], entropy_of(probs, logprobs), kept.int(), counts

@@ -23,7 +23,8 @@ from ppo_lightning.kernels.matmul import in_panels, is_plain_layer, panel_produc
 from ppo_lightning.models.policy import Policy
 
 ADAPTER = "default"
-LARGE_COPY = 2**28
+LARGE_COPY = 4e8
+"""Bytes from which it is worth faulting an update's pages in again."""
 
 
 class DecodingLinear(nn.Module):

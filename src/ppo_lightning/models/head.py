@@ -77,7 +77,7 @@ class Head:
 
         def score(hidden: Tensor, chunk: Chunk) -> Tensor:
             logprobs = chunk.restrict(self.logits(hidden) / temperature).log_softmax(-1)
-            return torch.stack([logprobs.gather(1, chunk.targets)[:, 0], entropy_of(logprobs)])
+            return torch.stack([logprobs.gather(1, chunk.targets)[:, 0], entropy_of(logprobs.exp(), logprobs)])
 
         chunks = chunks_of(targets, kept)
         logprobs, entropy = torch.cat([checkpoint(score, hidden[x.rows], x, use_reentrant=False) for x in chunks], 1)

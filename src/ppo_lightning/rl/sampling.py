@@ -40,9 +40,9 @@ def truncate(logits: Tensor, top_k: int | None, top_p: float | None) -> tuple[Te
     return kept, tokens, is_kept.sum(1)
 
 
-def entropy_of(logprobs: Tensor) -> Tensor:
-    """Return the entropy [rows] of `logprobs` [rows, vocabulary], in which impossible tokens may be minus infinity."""
-    return -(logprobs.exp() * logprobs.clamp(min=-1e4)).sum(1)
+def entropy_of(probs: Tensor, logprobs: Tensor) -> Tensor:
+    """Return the entropy [rows] of distributions [rows, vocabulary], in which some tokens may be impossible."""
+    return -logprobs.clamp(min=-1e4).mul_(probs).sum(1)
 
 
 def _invert(weights: Tensor, noise: Tensor) -> Tensor:

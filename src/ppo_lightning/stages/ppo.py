@@ -274,10 +274,11 @@ class PPOModule(Stage[PPOConfig]):
 
 
 def _workload(config: PPOConfig, prompts: Sequence[Prompt]) -> Workload:
+    validates = config.data.val or config.data.val_size != 0
     return Workload(
         longest=max(len(prompt.ids) for prompt in prompts) + config.sampling.max_new_tokens,
         rows_an_update=config.minibatch_size,
-        sampled_rows=max(config.ppo.rollout_size, VALIDATION_BATCH),
+        sampled_rows=max(config.ppo.rollout_size, VALIDATION_BATCH if validates else 0),
         has_reference=True,
         critic=config.critic if isinstance(config.critic, SeparateCritic) else None,
         reward_models=local_models(config.reward),
