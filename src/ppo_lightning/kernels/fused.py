@@ -27,9 +27,10 @@ def fuse_layers(model: nn.Module) -> Status:
     statuses: dict[type, Status] = {}
     for layer in model.modules():
         if forward := fused_form(layer):
-            if type(layer) not in statuses:
-                statuses[type(layer)] = checked(partial(_agrees, type(layer), forward))
-            if statuses[type(layer)] is True:
+            kind: type = type(layer)
+            if kind not in statuses:
+                statuses[kind] = checked(partial(_agrees, kind, forward))
+            if statuses[kind] is True:
                 layer.forward = partial(forward, layer)
     failures = [status for status in statuses.values() if status is not True]
     return failures[0] if failures else True if statuses else "the model has no layer with a fused form"
@@ -51,7 +52,7 @@ def is_fused(layer: nn.Module) -> bool:
 @cache
 def _agrees(kind: type, forward: Forward) -> bool:
     sizes = {"hidden_size": PROBE_WIDTH, "intermediate_size": 12, "hidden_act": "silu", "mlp_bias": False}
-    arguments = {_gated_mlp: [PreTrainedConfig(**sizes)], _gelu: []}.get(forward, [PROBE_WIDTH])
+    arguments = [PreTrainedConfig(**sizes)] if forward is _gated_mlp else [] if forward is _gelu else [PROBE_WIDTH]
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
         layer, states = kind(*arguments), torch.randn(3, PROBE_WIDTH, requires_grad=True)
         for weight in layer.parameters():
