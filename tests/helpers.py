@@ -118,12 +118,12 @@ class Recorder(Callback):
         return [metrics[name] for metrics in self.metrics]
 
 
-def fit(module, steps, precision="32-true", callbacks=(), **options):
+def fit(module, steps, precision="32-true", callbacks=(), ckpt_path=None, **options):
     """Train with a plain Trainer, as a user of the Python interface would."""
     recorder = Recorder()
     options = {"limit_val_batches": 0, "accelerator": "cpu", **QUIET, **options}
     trainer = Trainer(max_steps=steps, precision=precision, callbacks=[recorder, *callbacks], **options)
-    trainer.fit(module, datamodule=DataModule(module.config))
+    trainer.fit(module, datamodule=DataModule(module.config), ckpt_path=ckpt_path)
     return recorder
 
 

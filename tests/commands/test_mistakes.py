@@ -52,7 +52,7 @@ MISTAKES = [
     ("data.train=deep.json", "deep.json, line 1: this row is nested more than 50 deep. Flatten it"),
     ("mix.train=absent.txt", "mix.train=absent.txt does not exist"),
     ("resume=nowhere", "resume=nowhere has no checkpoint. Give a run folder"),
-    ("data.template={{x}}", "Quote a value"),
+    ("sampling.stop={{x}}", "Quote a value"),
     ("data.template='{{topic}}'", "line 1: data.template failed: 'topic' is undefined. The row has: prompt"),
     ("data.train=absent.csv", "data.train=absent.csv does not exist.*Give a file"),
     ("data.train=empty.jsonl", "has no rows. Give a file with at least one"),

@@ -18,6 +18,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import DictConfig, OmegaConf
 
 from ppo_lightning.commands.mistakes import explain, is_expected
+from ppo_lightning.commands.overrides import as_typed
 from ppo_lightning.commands.schemas import CONF, default_of, register_schemas
 from ppo_lightning.config.base import parse
 from ppo_lightning.config.commands import ChatConfig, GenerateConfig
@@ -62,8 +63,12 @@ def run_command(name: str, command: Callable[[Values, list[str]], Any]) -> None:
             values: Any = OmegaConf.to_container(composed, resolve=True)
             return command(values, [override.key_or_group for override in overrides])
 
-    with _plain_errors(name):
-        task()
+    typed, sys.argv = sys.argv, as_typed(sys.argv)
+    try:
+        with _plain_errors(name):
+            task()
+    finally:
+        sys.argv = typed
 
 
 @contextmanager
@@ -126,7 +131,8 @@ def over_run(trained: Values, values: Values, given: list[str], inherited: Colle
         if path and path[0] in inherited:
             target, source = merged, values
             for part in path:
-                target, source = target.setdefault(part, {}), source[part]
+                target[part] = target.get(part) or {}
+                target, source = target[part], source[part]
             target[name] = source[name]
     return merged
 

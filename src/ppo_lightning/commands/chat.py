@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from ppo_lightning.commands.app import Values, name_run_as_model, parse_tool, run_command
 from ppo_lightning.config.commands import ChatConfig
+from ppo_lightning.config.groups import DataSettings
 from ppo_lightning.data.conversations import message
 from ppo_lightning.errors import UserError
 from ppo_lightning.seeding import derive_seed
@@ -27,7 +28,7 @@ def main() -> None:
 def _chat(values: Values, given: list[str]) -> None:
     config = parse_tool(ChatConfig, values, given, unused=("hardware.max_rows",))
     name_run_as_model(config, given)
-    if config.system and not config.chat_template:
+    if config.system and not config.is_conversation:
         raise UserError("system needs a conversation. Remove it, or chat_template=false.")
     sampler = _load(config)
     start = [message("system", config.system)] if config.system else []
@@ -36,10 +37,10 @@ def _chat(values: Values, given: list[str]) -> None:
         if line == "/reset":
             history = list(start)
             continue
-        if config.chat_template and (token := sampler.formatter.special_in(line)):
+        if config.is_conversation and (token := sampler.formatter.special_in(line)):
             log.warning("The model reads %s as its special token, and not as text.", token)
         history.append(message("user", line))
-        ids, _ = sampler.formatter.prompt_ids(history if config.chat_template else line)
+        ids, _ = sampler.formatter.prompt_ids(history if config.is_conversation else line)
         reply = ""
         with suppress(KeyboardInterrupt):  # Ctrl-C ends the reply, and not the chat.
             for piece in sampler.stream(ids, derive_seed(config.seed, "chat", turn)):
@@ -54,10 +55,10 @@ def _load(config: ChatConfig) -> "Sampler[BuiltinEngine]":
     from ppo_lightning.generation.local import chat_sampler
     from ppo_lightning.pretrained import locate_model
 
-    source = locate_model(config.model)
-    return chat_sampler(
-        source, inference_placement(config.model, config.hardware), config.sampling, config.chat_template
-    )
+    wish = config.data.chat_template if config.chat_template else False
+    data = DataSettings(chat_template=wish, chat_template_kwargs=config.data.chat_template_kwargs)
+    placement = inference_placement(config.model, config.hardware)
+    return chat_sampler(locate_model(config.model), placement, config.sampling, data)
 
 
 def _lines() -> Iterator[str]:

@@ -39,16 +39,22 @@ def _evaluate(values: Values, given: list[str]) -> None:
     output = new_path(config.output_dir, folder.path / "evaluation", "output_dir")
 
     from ppo_lightning.commands.devices import inference_placement
+    from ppo_lightning.data.reading import Reading
     from ppo_lightning.data.source import DataReader
     from ppo_lightning.data.split import read_items
     from ppo_lightning.evaluation import report
     from ppo_lightning.evaluation.comparison import compare_models
     from ppo_lightning.pretrained import locate, locate_model
+    from ppo_lightning.runs.checkpoints import read_checkpoint
 
     run = locate(config.run, "run", config.model.trust_remote_code)
     start = locate(as_it_was(locate_model(config.model).top, run.top), trusted=run.trusted)
     data = config.data if config.data.val else replace(config.data, val_size=trained["data"]["val_size"])
     reader = DataReader.for_prompts(data, run, config.sampling.max_new_tokens)
+    if folder.last.exists():
+        began = Reading.of(read_checkpoint(folder.last)["DataModule"])
+        has_other_rows = any(key in given for key in ("data", "data.train", "data.val"))
+        reader.reading = began._replace(rules=reader.reading.rules) if has_other_rows else began
     prompts = read_items(reader, "data.val") if data.val else _held_out(reader, folder, trained)
     if "data.val_size" in given:
         prompts = prompts[: config.data.val_size or None]

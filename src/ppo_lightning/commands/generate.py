@@ -22,7 +22,8 @@ def main() -> None:
 
 
 def _generate(values: Values, given: list[str]) -> None:
-    config = parse_tool(GenerateConfig, values, given, unused=("data.val", "data.val_size", "data.every_turn"))
+    unused = ("data.val", "data.val_size", "data.every_turn", "data.score_map")
+    config = parse_tool(GenerateConfig, values, given, unused)
     name_run_as_model(config, given)
     output = new_data_file(config.output, config.data.train, "generated")
 
@@ -35,16 +36,14 @@ def _generate(values: Values, given: list[str]) -> None:
 
     source = locate_model(config.model)
     reader = DataReader.for_prompts(config.data, source, config.sampling.max_new_tokens)
-    read = [
-        (record.row, examples[0].item.ids if examples else None) for record, examples in reader.examples("data.train")
-    ]
+    read = [(record.row, examples[0].item if examples else None) for record, examples in reader.examples("data.train")]
     log.info("%s", reader.accounts[0])
     warn_of_another_format(config.model.name, reader.formatter.format)
     if taken := next((row for row, _ in read if config.column in row.fields), None):
         raise taken.error(f"there is a column {config.column} already. Set column to another name.")
     placement = inference_placement(config.model, config.hardware)
     sampler = builtin_sampler(load_policy(source, placement), reader.formatter, config.sampling)
-    texts = _completions(sampler, [ids for _, ids in read], config.seed, sampler.engine.requests_at_once)
+    texts = _completions(sampler, [prompt for _, prompt in read], config.seed, sampler.engine.requests_at_once)
     write_rows(output, (row.fields | {config.column: text} for (row, _), text in zip(read, texts, strict=True)))
     stdout.print(printable(f"Wrote {len(read):,} rows to {output}"))
 
@@ -57,7 +56,8 @@ def _completions(sampler: "Sampler[Any]", prompts: list[Any], seed: int, size: i
         for first in range(0, len(prompts), size):
             rows = range(first, min(first + size, len(prompts)))
             kept = [row for row in rows if prompts[row]]
-            done = sampler.sample([prompts[row] for row in kept], [derive_seed(seed, "generate", row) for row in kept])
+            own, seeds = [prompts[row] for row in kept], [derive_seed(seed, "generate", row) for row in kept]
+            done = sampler.sample([prompt.ids for prompt in own], seeds, [prompt.is_unfinished for prompt in own])
             texts = {row: completion.text for row, completion in zip(kept, done, strict=True)}
             yield from map(texts.get, rows)
             bar.update(len(rows))

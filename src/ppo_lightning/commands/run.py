@@ -16,6 +16,7 @@ from ppo_lightning.commands.preflight import check_before_loading
 from ppo_lightning.config.run import RunSettings
 from ppo_lightning.config.stages import FORMAT_VERSION, StageConfig
 from ppo_lightning.data.order import Order
+from ppo_lightning.data.reading import Reading
 from ppo_lightning.errors import Unfinished, UserError
 from ppo_lightning.files import replacing, write_json
 from ppo_lightning.models.weights import name_with_fingerprint
@@ -59,6 +60,8 @@ def _train(
         config.model.name = name_with_fingerprint(config.model, read_checkpoint(resumed)["fingerprint"])
     spec = spec_of(config.stage)
     module, data = spec.module(config), DataModule(config)
+    if resumed:
+        data.reading = Reading.of(read_checkpoint(resumed)["DataModule"])
     data.setup("fit")
     steps = count_steps(run, spec, data.order)
     first_step = _resume_step(resumed, config, steps) if resumed else 0

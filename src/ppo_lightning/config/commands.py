@@ -11,6 +11,8 @@ from ppo_lightning.config.groups import (
     ModelSettings,
     Rubric,
     SamplingSettings,
+    SwitchOrFile,
+    Variables,
 )
 from ppo_lightning.config.rewards import RewardErrorSettings, RewardSettings
 
@@ -44,6 +46,14 @@ class GenerateConfig(SamplingCommand):
 
 
 @settings
+class ChatFormat:
+    chat_template: SwitchOrFile = True
+    """The file of a chat template to use in place of the model's own. `false` is as `chat_template=false`."""
+    chat_template_kwargs: Variables = None
+    """Variables for the chat template, such as `enable_thinking`."""
+
+
+@settings
 class ChatConfig(SamplingCommand):
     run: str | None = None
     """A run folder, in place of `model.name`."""
@@ -51,6 +61,11 @@ class ChatConfig(SamplingCommand):
     """The system message."""
     chat_template: bool = True
     """`true` holds a conversation. `false` has the model continue each line as plain text."""
+    data: ChatFormat = field(default_factory=ChatFormat)
+
+    @property
+    def is_conversation(self) -> bool:
+        return self.chat_template and self.data.chat_template is not False
 
 
 @settings

@@ -4,7 +4,7 @@ import re
 from dataclasses import field
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, JsonValue, field_validator, model_validator
 
 from ppo_lightning.config.base import Count, Natural, NonNegative, Positive, Share, kind_by_default, settings
 
@@ -12,6 +12,13 @@ Strings = Annotated[
     list[Annotated[str, Field(min_length=1)]], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)
 ]
 Quantization = Literal["int8", "nf4"] | None
+SwitchOrFile = Annotated[bool | str, Field(union_mode="left_to_right")]
+Variables = dict[str, JsonValue] | None
+
+
+def _keys_as_text(value: Any) -> Any:
+    """YAML reads a key such as `1` or `true` as a number or a truth value."""
+    return {str(key): item for key, item in value.items()} if isinstance(value, dict) else value
 
 
 @settings
@@ -82,6 +89,8 @@ class Columns:
     """The column of a pair's better side."""
     rejected: str | None = None
     """The column of a pair's worse side."""
+    conversation: str | None = None
+    """The column of a whole conversation, whose last turn by the assistant is the completion."""
 
 
 @settings
@@ -101,13 +110,19 @@ class DataSettings:
     val_size: Natural | None = None
     """Prompts to hold out without `data.val`. `null` is a tenth, up to 64 in PPO and 500 otherwise."""
     subset: str | None = None
-    """The configuration of a Hub data set that has several."""
+    """The configuration of a Hub data set that has several, or the sheet of a workbook."""
+    filter: str | None = None
+    """A Jinja expression over a row, such as `score >= 3`. Rows for which it is false are dropped and counted."""
+    score_map: Annotated[dict[str, float], BeforeValidator(_keys_as_text)] | None = None
+    """The score of each label that is a word, in any letter case, as in `{Negative:0,Positive:1}`."""
     columns: Columns = field(default_factory=Columns)
     roles: Roles = field(default_factory=Roles)
     template: str | None = None
     """Jinja text, or a file of it, that builds the prompt from a row."""
-    chat_template: Literal["auto", True, False] = "auto"
-    """Whether a prompt is a user's turn in a chat. `auto`: if the tokenizer has a template or the data is a chat."""
+    chat_template: SwitchOrFile = "auto"
+    """Whether a prompt is a user's turn in a chat: `true`, `false`, `auto`, or the file of a template to use."""
+    chat_template_kwargs: Variables = None
+    """Variables for the chat template, such as `enable_thinking`. A column of this name sets them for a row."""
     max_length: Annotated[int, Field(ge=4)] | None = None
     """Tokens in a supervised row, or in a prompt to sample from. `null` cuts only to fit the model's context."""
     min_prompt_tokens: Count | None = None

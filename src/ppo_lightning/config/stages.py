@@ -45,6 +45,7 @@ class StageConfig:
     default_rates: ClassVar[dict[str, float]]
     default_betas: ClassVar[tuple[float, float]] = (0.9, 0.999)
     most_held_out: ClassVar[int] = 500
+    reads_scores: ClassVar[bool] = False
 
     @property
     def rows_a_step(self) -> int:
@@ -68,6 +69,8 @@ class StageConfig:
             yield "optim.final_lr_share acts only with optim.decay_steps."
         if self.data.val and self.data.val_size is not None:
             yield "data.val_size acts only without data.val."
+        if self.data.score_map and not self.reads_scores:
+            yield "data.score_map acts only on the scores that stage=reward trains on."
 
     @model_validator(mode="after")
     def _check_quantization(self) -> Self:
@@ -143,6 +146,7 @@ class RewardConfig(SupervisedConfig):
     reward_model: RewardModelSettings = field(default_factory=RewardModelSettings)
 
     default_rates: ClassVar[dict[str, float]] = {"none": 3e-5, "lora": 3e-4}
+    reads_scores: ClassVar[bool] = True
 
     def idle_settings(self) -> Iterator[str]:
         yield from super().idle_settings()

@@ -1,29 +1,46 @@
 """What became of a source's files, rows and columns."""
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+
+MOST_FILES_NAMED = 100
+
+
+class Tally(Counter[str]):
+    """How many rows each remark is true of, and the first of them."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.first: dict[str, str] = {}
+
+    def add(self, remark: str, where: str) -> None:
+        self[remark] += 1
+        self.first.setdefault(remark, where)
+
+    def lines(self, verb: str) -> Iterator[str]:
+        """A remark may go on, after a semicolon, with what to do."""
+        for remark, count in self.items():
+            what, semicolon, cure = remark.partition(";")
+            yield f"{count:,} {verb} {what} (first: {self.first[remark]}){semicolon}{cure}"
 
 
 @dataclass
 class Account:
     source: str
-    max_length: int | None
+    max_length: int | None = None
     files: int = 0
-    files_left_out: list[str] = field(default_factory=list)
+    files_left_out: dict[str, list[str]] = field(default_factory=dict)
+    """By the reason."""
     read: int = 0
     truncated: int = 0
     split: int = 0
-    unspaced: int = 0
-    """Rows whose plain prompt runs into the completion."""
-    special: int = 0
-    first_special: str = ""
-    dropped: Counter[str] = field(default_factory=Counter)
-    first_dropped: dict[str, str] = field(default_factory=dict)
+    dropped: Tally = field(default_factory=Tally)
+    notes: Tally = field(default_factory=Tally)
+    """On rows that are kept."""
     unused_columns: list[str] = field(default_factory=list)
-
-    def drop(self, reason: str, where: str) -> None:
-        self.dropped[reason] += 1
-        self.first_dropped.setdefault(reason, where)
+    unused_fields: list[str] = field(default_factory=list)
+    """Of messages."""
 
     def __str__(self) -> str:
         parts = [f"{self.read:,} rows read" + (f" from {self.files} files" if self.files > 1 else "")]
@@ -31,20 +48,12 @@ class Account:
         if self.split:
             parts.append(f"{self.split:,} split into several")
         parts.append(f"{self.dropped.total():,} dropped")
-        lines = [f"{self.source}: {', '.join(parts)}"]
-        lines += [f"{n:,} with {why} (first: {self.first_dropped[why]})" for why, n in self.dropped.items()]
-        if self.unspaced:
-            lines.append(
-                f"{self.unspaced:,} have no space between prompt and completion. "
-                "If they need one, begin the completion with it, or set data.chat_template=true"
-            )
-        if self.special:
-            lines.append(
-                f"{self.special:,} spell out a special token, which the model reads as that token and not as text "
-                f"(first: {self.first_special}). Remove it or, if the text is formatted, set data.chat_template=false"
-            )
-        if self.files_left_out:
-            lines.append(f"Files not read, since their names do not mark this split: {', '.join(self.files_left_out)}")
+        lines = [f"{self.source}: {', '.join(parts)}", *self.dropped.lines("with"), *self.notes.lines("have")]
+        for reason, names in self.files_left_out.items():
+            more = f" and {len(names) - MOST_FILES_NAMED:,} more" * (len(names) > MOST_FILES_NAMED)
+            lines.append(f"Files not read, since {reason}: {', '.join(names[:MOST_FILES_NAMED])}{more}")
         if self.unused_columns:
             lines.append(f"Columns that the model does not see: {', '.join(self.unused_columns)}")
+        if self.unused_fields:
+            lines.append(f"Fields of messages that the model does not see: {', '.join(self.unused_fields)}")
         return "\n  ".join(lines)

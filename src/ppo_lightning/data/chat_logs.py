@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from itertools import chain, groupby
 
 from ppo_lightning.config.groups import Roles
-from ppo_lightning.data.conversations import CONTENT_KEYS, SPEAKER_KEYS, SPEAKERS, first_field, read_messages
-from ppo_lightning.data.rows import Row
+from ppo_lightning.data.messages import CONTENT_KEYS, SPEAKER_KEYS, SPEAKERS, read_messages
+from ppo_lightning.data.rows import Row, first_field
 
 THREAD_KEYS = ("conversation_id", "chat_id", "thread_id")
 LONGEST = 20

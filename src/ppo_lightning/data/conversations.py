@@ -1,54 +1,31 @@
-"""Conversations: reading the ways in which people store them, and the plain format for models that have none."""
+"""Conversations, and the plain format for models that have no chat template."""
 
 import json
 import re
 from typing import Any
 
 from ppo_lightning.config.groups import Roles
-from ppo_lightning.data.rows import MISSING, Row, lookup
 
 Message = dict[str, Any]
 Text = str | list[Message]
 
-SPEAKERS = {
-    "user": "user",
-    "human": "user",
-    "prompter": "user",
-    "assistant": "assistant",
-    "gpt": "assistant",
-    "bot": "assistant",
-    "model": "assistant",
-    "system": "system",
-    "tool": "tool",
-}
-SPEAKER_KEYS = ("role", "from", "speaker", "sender")
-CONTENT_KEYS = ("content", "value", "text", "message")
+TRANSCRIPT_ROLES = {"Human": "user", "Assistant": "assistant"}
 
 
 def message(role: str, content: str) -> Message:
     return {"role": role, "content": content}
 
 
-def read_messages(turns: list[Any], roles: Roles, row: Row) -> list[Message]:
-    """Return `role` and `content` messages. Several in a row from one speaker become one turn."""
-    speakers = SPEAKERS | {name.lower(): role for role, name in vars(roles).items() if name}
-    messages: list[Message] = []
-    for turn in turns:
-        speaker = first_field(turn, *SPEAKER_KEYS)
-        content = first_field(turn, *CONTENT_KEYS)
-        if isinstance(content, list) and all(isinstance(part, dict) and "text" in part for part in content):
-            content = "".join(part["text"] for part in content)
-        if first_field(turn, "tool_calls", "function_call"):
-            raise row.error("a message has tool calls, which are not read. Write them into its content as text.")
-        if not isinstance(speaker, str) or not isinstance(content, str):
-            raise row.error('a message is not of the form {"role": "user", "content": "text"}. Mend it.')
-        if (role := speakers.get(speaker.strip().lower())) is None:
-            raise row.error(f"who is {speaker!r}? Set data.roles.user and data.roles.assistant to the speakers.")
-        if messages and messages[-1]["role"] == role:
-            messages[-1]["content"] += "\n" + content
-        else:
-            messages.append(message(role, content))
-    return messages
+def is_unfinished(prompt: Text) -> bool:
+    """Tell whether `prompt` ends with the beginning of the assistant's turn, which a completion continues."""
+    return bool(prompt) and not isinstance(prompt, str) and prompt[-1]["role"] == "assistant"
+
+
+def with_reply(messages: list[Message], reply: Message) -> list[Message]:
+    """Return a prompt's messages with the assistant's `reply`, as a turn of its own or as the end of the last."""
+    if is_unfinished(messages):
+        return [*messages[:-1], messages[-1] | reply | {"content": messages[-1]["content"] + reply["content"]}]
+    return [*messages, reply]
 
 
 def is_transcript(text: Text) -> bool:
@@ -65,14 +42,14 @@ def as_messages(prompt: Text) -> list[Message]:
     gap = "\n\n" if "\n\nAssistant:" in prompt else "\n"
     _, *parts = re.split(rf"(?:\A\s*|{gap})(Human|Assistant): ?", prompt)
     turns = zip(parts[:-2:2], parts[1:-2:2], strict=True)
-    return [message(SPEAKERS[speaker.lower()], content) for speaker, content in turns]
+    return [message(TRANSCRIPT_ROLES[speaker], content) for speaker, content in turns]
 
 
 def plain_text(prompt: Text, completion: str | None = None) -> str:
     """Return a prompt, and any completion, for a person or another model to read."""
     if isinstance(prompt, str):
         return prompt + (completion or "")
-    turns = prompt if completion is None else [*prompt, message("assistant", completion)]
+    turns = prompt if completion is None else with_reply(prompt, message("assistant", completion))
     return "\n".join(f"{turn['role']}: {turn['content']}" for turn in turns)
 
 
@@ -95,7 +72,3 @@ def plain_chat_template(roles: Roles, opening: str, turn_end: str, closing: str)
         "{% endfor %}"
         f"{{{{ names.assistant + ':' if add_generation_prompt else {literal(closing)} }}}}"
     )
-
-
-def first_field(turn: Any, *names: str) -> Any:
-    return next((value for name in names if (value := lookup(turn, name)) is not MISSING), None)

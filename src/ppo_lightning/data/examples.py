@@ -4,9 +4,11 @@ from array import array
 from collections.abc import Sequence
 from typing import Generic, NamedTuple, TypeVar
 
-from ppo_lightning.data.conversations import as_messages
+from ppo_lightning.data.chat_template import survives
+from ppo_lightning.data.conversations import as_messages, is_unfinished
 from ppo_lightning.data.formatter import Formatter
 from ppo_lightning.data.layouts import Record
+from ppo_lightning.data.messages import REASONING_KEYS
 from ppo_lightning.sequences import shared_length
 
 Item = TypeVar("Item")
@@ -22,11 +24,17 @@ class Example(NamedTuple, Generic[Item]):
     text: dict[str, str]
     """What `ppo-preview` shows."""
     truncated: bool
+    notes: tuple[str, ...] = ()
+    """What the account of rows should say of it."""
 
 
 class Prompt(NamedTuple):
     record: Record
     ids: list[int]
+
+    @property
+    def is_unfinished(self) -> bool:
+        return is_unfinished(self.record.prompt)
 
 
 class PreferenceExample(NamedTuple):
@@ -51,7 +59,7 @@ def prompt_examples(record: Record, formatter: Formatter) -> list[Example[Prompt
 def turns_of(record: Record) -> list[Record]:
     """Return a record for each place at which the assistant speaks in a conversation."""
     turns = as_messages(record.prompt)
-    places = [index for index, turn in enumerate(turns) if turn["role"] == "assistant" and index > 0]
+    places = [index for index, turn in enumerate(turns[:-1]) if turn["role"] == "assistant" and index > 0]
     return [*(record._replace(prompt=turns[:place], completion=turns[place]["content"]) for place in places), record]
 
 
@@ -62,15 +70,24 @@ def reward_examples(record: Record, formatter: Formatter) -> list[Example[Prefer
     if any(is_empty(side.prompt) and is_empty(side.completion) for side in sides.values()):
         raise Dropped("an empty text")
     encoded = [formatter.scored_ids(side) for side in sides.values()]
+    is_whole = all(_is_scored_whole(side, formatter) for side in sides.values())
+    notes = () if is_whole else ("a reply that the chat template shortens or changes, so that not all of it is scored",)
     if record.rejected and encoded[0][0] == encoded[1][0]:
         chosen, rejected = (formatter.whole_ids(side) for side in sides.values())
         if chosen == rejected:
-            raise Dropped("two equal sides")
+            raise Dropped("sides that the chat template makes equal" if notes else "two equal sides")
         encoded = [formatter.scored_ids(side, focus=shared_length(chosen, rejected)) for side in sides.values()]
     characters = tuple(len(side.completion) for side in sides.values())
     preference = PreferenceExample(tuple(array("i", ids) for ids, _ in encoded), characters, record.score)
     text = {"prompt": formatter.prompt_text(record.prompt)} | {name: side.completion for name, side in sides.items()}
-    return [Example(preference, text, any(truncated for _, truncated in encoded))]
+    return [Example(preference, text, any(truncated for _, truncated in encoded), notes)]
+
+
+def _is_scored_whole(side: Record, formatter: Formatter) -> bool:
+    if not formatter.is_chat(side.prompt):
+        return True
+    text = formatter.template.render(messages := formatter.conversation(side))
+    return all(survives(str(messages[-1].get(name, "")), text) for name in ("content", *REASONING_KEYS))
 
 
 def is_empty(text: Sequence[object]) -> bool:

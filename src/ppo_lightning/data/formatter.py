@@ -1,18 +1,34 @@
 """The one way from a prompt and a completion to text and tokens, in every stage."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from copy import copy
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
+from typing import Any
 
-from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
 from ppo_lightning.config.groups import DataSettings
-from ppo_lightning.data.conversations import Message, Text, as_messages, message, plain_chat_template
+from ppo_lightning.data.chat_template import ChatTemplate, unread_variables
+from ppo_lightning.data.conversations import (
+    Message,
+    Text,
+    as_messages,
+    is_unfinished,
+    message,
+    plain_chat_template,
+    with_reply,
+)
 from ppo_lightning.data.layouts import Record
+from ppo_lightning.data.reading import Reading
+from ppo_lightning.data.templates import text_or_file
 from ppo_lightning.errors import UserError
 from ppo_lightning.sequences import shared_length
+
+SAVED_VARIABLES = "chat_template_kwargs"
+"""The key in an export's tokenizer_config.json for the variables that it was trained with."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +41,10 @@ class TextFormat:
     max_length: int | None
     template: str | None = None
     """The `data.template` that built the prompts."""
+    variables: dict[str, Any] = field(default_factory=dict)
+    """For the chat template."""
+    today: str | None = None
+    """The date that the chat template sees, if it asks for one."""
 
 
 class Formatter:
@@ -42,24 +62,52 @@ class Formatter:
         asks: bool = False,
         generates: bool = True,
         template: str | None = None,
+        reading: Reading | None = None,
     ) -> "Formatter":
         """Pick the format for data whose prompts do or do not `ask`, and a model that `generates` or scores."""
-        has_template = bool(tokenizer.chat_template) and settings.chat_template is not False
-        if has_template:
+        wish = settings.chat_template
+        has_template = bool(tokenizer.chat_template) and wish is not False
+        if isinstance(wish, str) and wish != "auto":
+            chat_template = text_or_file(wish, "data.chat_template")
+        elif has_template:
             chat_template = tokenizer.get_chat_template()
         else:
             opening, closing = ("".join(tokenizer.convert_ids_to_tokens(ids)) for ids in _added_tokens(tokenizer))
             turn_end, closing = (tokenizer.eos_token or "", "") if generates else ("", closing)
             chat_template = plain_chat_template(settings.roles, opening, turn_end, closing)
-        chat = has_template or asks if settings.chat_template == "auto" else settings.chat_template
+        chat = has_template or asks if wish == "auto" else bool(wish)
         max_length = min(filter(None, (settings.max_length, context)), default=None)
-        return cls(tokenizer, TextFormat(chat, chat_template, max_length, template))
+        variables = _variables(tokenizer, chat_template, settings.chat_template_kwargs or {})
+        today = (reading or Reading.new()).today if "strftime_now" in chat_template else None
+        return cls(tokenizer, TextFormat(chat, chat_template, max_length, template, variables, today))
+
+    @property
+    def template(self) -> ChatTemplate:
+        return ChatTemplate(self.tokenizer, self.format.chat_template, self.format.variables, self.format.today)
+
+    def with_variables(self, variables: Mapping[str, Any]) -> "Formatter":
+        """Return the formatter for a row that has its own variables. Those that the template cannot read are left."""
+        if not variables:
+            return self
+        own, unread = copy(self), unread_variables(self.format.chat_template, variables)
+        read = {name: value for name, value in variables.items() if name not in unread}
+        own.format = replace(self.format, variables=self.format.variables | read)
+        return own
+
+    def save_tokenizer(self, folder: Path) -> None:
+        """Save it so that whoever loads the model next, a later stage included, speaks to it as it was trained."""
+        tokenizer, chat_template = self.tokenizer, self.format.chat_template
+        if self.format.chat and not (tokenizer.chat_template and tokenizer.get_chat_template() == chat_template):
+            tokenizer.chat_template = chat_template
+        if self.format.variables:
+            tokenizer.init_kwargs[SAVED_VARIABLES] = self.format.variables
+        tokenizer.save_pretrained(folder)
 
     def is_chat(self, prompt: Text) -> bool:
         return bool(prompt) and (self.format.chat or not isinstance(prompt, str))
 
     def prompt_text(self, prompt: Text) -> str:
-        return self.render(as_messages(prompt), for_reply=True) if self.is_chat(prompt) else str(prompt or "")
+        return self.template.prompt(as_messages(prompt)) if self.is_chat(prompt) else str(prompt or "")
 
     def whole_prompt_ids(self, prompt: Text) -> list[int]:
         text = self.prompt_text(prompt)
@@ -71,12 +119,13 @@ class Formatter:
         if self.fits(ids):
             return ids, False
         if self.is_chat(prompt):
-            ids = self.encode(self.render(self._latest_turns(as_messages(prompt)), for_reply=True))
+            ids = self.encode(self.template.prompt(self._latest_turns(as_messages(prompt))))
         return self.truncate(ids, len(ids)), True
 
     def conversation(self, record: Record) -> list[Message]:
         # The space after `Assistant:` is the format's own.
-        return [*as_messages(record.prompt), message("assistant", record.completion.removeprefix(" "))]
+        text = record.completion if is_unfinished(record.prompt) else record.completion.removeprefix(" ")
+        return with_reply(as_messages(record.prompt), {**message("assistant", text), **record.reply_fields})
 
     def scored_ids(self, record: Record, focus: int | None = None) -> tuple[list[int], bool]:
         """Return a reward model's input, and whether it was cut. The cut is around `focus`, or the prompt's end."""
@@ -90,19 +139,8 @@ class Formatter:
     def whole_ids(self, record: Record) -> list[int]:
         """Return the tokens that the tokenizer or its chat template gives for prompt and completion, uncut."""
         if self.is_chat(record.prompt):
-            return self.encode(self.render(self.conversation(record)))
+            return self.encode(self.template.render(self.conversation(record)))
         return self.plain_ids(self.prompt_text(record.prompt) + record.completion) + self.closing
-
-    def render(self, messages: list[Message], for_reply: bool = False) -> str:
-        try:
-            return self.tokenizer.apply_chat_template(
-                messages, chat_template=self.format.chat_template, tokenize=False, add_generation_prompt=for_reply
-            )
-        except TemplateError as error:
-            raise UserError(
-                f"The model's chat template refuses this conversation ({error}). "
-                "Mend it, or set data.chat_template=false."
-            ) from None
 
     def encode(self, text: str) -> list[int]:
         """Return the tokens of `text`, with none added."""
@@ -155,9 +193,16 @@ class Formatter:
     @cached_property
     def turn_end_id(self) -> int | None:
         """The special token with which the chat template closes the assistant's turn, if it has one."""
-        text = self.render([message("user", "?"), message("assistant", "\N{SECTION SIGN}")])
-        special = {id_ for id_, token in self.tokenizer.added_tokens_decoder.items() if token.special}
-        return next((id_ for id_ in self.encode(text.rpartition("\N{SECTION SIGN}")[2]) if id_ in special), None)
+        closing = self.template.after_reply([message("user", "?")]) or ""
+        return next((id_ for id_ in self.encode(closing) if id_ in self._special_ids), None)
+
+    @cached_property
+    def _special_ids(self) -> set[int]:
+        return {id_ for id_, token in self.tokenizer.added_tokens_decoder.items() if token.special}
+
+    def unwritten_ids(self, eos_ids: set[int]) -> set[int]:
+        """Return the special tokens that end a turn or pad it. Others, such as `<think>`, are part of a text."""
+        return {*eos_ids, self.tokenizer.pad_token_id} & self._special_ids
 
     def eos_ids(self, of_model: set[int]) -> set[int]:
         """Return every token that ends a completion: the model's, the tokenizer's and, in a chat, the template's."""
@@ -171,10 +216,20 @@ class Formatter:
         kept = None
         for start in reversed(starts):
             longer = system + messages[start:]
-            if kept and not self.fits(self.encode(self.render(longer, for_reply=True))):
+            if kept and not self.fits(self.encode(self.template.prompt(longer))):
                 break
             kept = longer
         return kept or messages
+
+
+def _variables(tokenizer: PreTrainedTokenizerBase, chat_template: str, given: dict[str, Any]) -> dict[str, Any]:
+    """Return the variables `given`, over those that the model was trained with."""
+    if unread := unread_variables(chat_template, given):
+        raise UserError(
+            f"The chat template in use takes no variable {unread[0]}. Remove it from data.chat_template_kwargs."
+        )
+    saved = tokenizer.init_kwargs.get(SAVED_VARIABLES) or {}
+    return {name: saved[name] for name in saved if not unread_variables(chat_template, [name])} | given
 
 
 def _added_tokens(tokenizer: PreTrainedTokenizerBase) -> tuple[list[int], list[int]]:

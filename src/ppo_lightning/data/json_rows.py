@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterator
 from itertools import count
 from typing import Any
 
-from ppo_lightning.data.conversations import SPEAKER_KEYS, first_field
-from ppo_lightning.data.rows import Row, plain_name
+from ppo_lightning.data.messages import SPEAKER_KEYS
+from ppo_lightning.data.rows import Row, first_field, plain_name
 from ppo_lightning.errors import UserError
 
 _SPACE = re.compile(r"\s*")

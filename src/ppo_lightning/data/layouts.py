@@ -1,13 +1,24 @@
 """Recognising which columns hold what, and turning a row into the record that a stage needs."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import combinations
 from typing import Any, NamedTuple
 
 from ppo_lightning.config.groups import DataSettings
-from ppo_lightning.data.cells import is_blank, read_history, read_score, read_text
-from ppo_lightning.data.conversations import SPEAKER_KEYS, Text, is_transcript, message, read_messages
-from ppo_lightning.data.rows import MISSING, Row, lookup, plain_name
+from ppo_lightning.data.cells import (
+    as_number,
+    holds_text,
+    is_false,
+    nested_values,
+    read_history,
+    read_score,
+    read_text,
+    read_variables,
+)
+from ppo_lightning.data.conversations import Message, Text, is_transcript, is_unfinished, message
+from ppo_lightning.data.messages import SPEAKER_KEYS, further_fields, is_parts, read_messages
+from ppo_lightning.data.rows import MISSING, Incomplete, Row, is_blank, lookup, plain_name
 from ppo_lightning.data.templates import PromptTemplate
 from ppo_lightning.sequences import shared_length
 
@@ -37,15 +48,33 @@ class Record(NamedTuple):
     """In a pair, the side that this one was chosen over."""
     ids: Sequence[int] = ()
     """Of a sampled completion, for a user's function that asks for them."""
+    reply_fields: Mapping[str, Any] = {}
+    """The further fields of the message that held the completion, such as its reasoning."""
+    others: "Sequence[Record]" = ()
+    """The further records of a row that lists several answers."""
+    notes: tuple[str, ...] = ()
+    """What the account of rows should say about how this one was read."""
+
+    def noting(self, note: str) -> "Record":
+        return self._replace(notes=(*self.notes, note))
+
+    def with_only_text(self) -> "Record":
+        """Return it as the first rules read it: with only roles and contents, and without a turn to continue."""
+        prompt = self.prompt
+        if not isinstance(prompt, str):
+            prompt = [message(x["role"], x["content"]) for x in (prompt[:-1] if is_unfinished(prompt) else prompt)]
+        return self._replace(prompt=prompt, reply_fields={}, rejected=self.rejected and self.rejected.with_only_text())
 
 
 class Layout:
     """Reads the parts of a row, from the columns that the user named or else from those that it recognises."""
 
-    def __init__(self, settings: DataSettings) -> None:
-        self.roles = settings.roles
+    def __init__(self, settings: DataSettings, null_is_absent: bool = True) -> None:
+        self.roles, self.null_is_absent = settings.roles, null_is_absent
+        self.score_map = {label.strip().lower(): score for label, score in (settings.score_map or {}).items()}
         self.columns = {part: name for part, name in vars(settings.columns).items() if name}
-        self.template = PromptTemplate.from_setting(settings.template) if settings.template else None
+        text = settings.template
+        self.template = PromptTemplate.from_setting(text, writes_null=not null_is_absent) if text else None
         named = [*self.columns.values(), *(self.template.fields if self.template else ())]
         self.known = {name for names in (*NAMES.values(), SPEAKER_KEYS) for name in names}
         self.known |= {plain_name(part) for name in named for part in (name, name.partition(".")[0])}
@@ -62,7 +91,9 @@ class Layout:
         if record := self._prompt(row):
             return record
         if self._has(row, "conversation"):
-            return self._conversation(row, keep_question=True)
+            record, column = self._conversation(row, keep_question=True), self._columns(row)["conversation"]
+            note = f"a last turn by the assistant, which is left out; to continue it, set data.columns.prompt={column}"
+            return record.noting(note) if record.completion else record
         if self.is_pair(row):
             return self._pair(row)[0]
         if self._has(row, "text"):
@@ -88,17 +119,31 @@ class Layout:
             return self._pair(row)[0]
         if self._has(row, "text"):
             return _without_echo(self._complete(record or Record(row, ""), "text"))[0]
-        if record and not isinstance(whole := self._get(row, "prompt"), str) and not self.template:
+        if record and not self.template and isinstance(whole := self._get(row, "prompt"), list) and holds_text(whole):
             return self._last_turn(row, "", whole)
         raise self._lacks(row, "completion")
 
     def preference(self, row: Row) -> Record:
-        """Return a pair, or else an exchange with its score."""
+        """Return a pair, an exchange with its score, or the first of those that a list of answers gives."""
         if self.is_pair(row):
             chosen, rejected = self._pair(row)
             return chosen._replace(rejected=rejected)
-        score = read_score(self._get(row, "score"), row)
+        if self._lists_answers(row):
+            first, *others = self._of_answers(row)
+            return first._replace(others=others)
+        score = read_score(self._get(row, "score"), self.score_map, row)
         return self.exchange(row)._replace(score=score)
+
+    def variables(self, row: Row) -> dict[str, Any]:
+        """Return the row's own variables for the chat template."""
+        return read_variables(self._companion(row, "chat_template_kwargs"), row)
+
+    def is_labelled_false(self, row: Row) -> bool:
+        """Tell whether the row is marked as a bad example, as in unpaired preference data."""
+        return self._has(row, "score") and is_false(lookup(row.fields, self._columns(row)["score"]))
+
+    def prompt_column(self, row: Row) -> str | None:
+        return None if self.template else self._columns(row).get("prompt")
 
     def has_score(self, row: Row) -> bool:
         return self._has(row, "score") and lookup(row.fields, self._columns(row)["score"]) is not MISSING
@@ -109,6 +154,27 @@ class Layout:
     def is_pair(self, row: Row) -> bool:
         is_single = bool({"score", "completion"} & self.columns.keys()) and "chosen" not in self.columns
         return not is_single and (self._has(row, "chosen") or self._has(row, "rejected"))
+
+    def _lists_answers(self, row: Row) -> bool:
+        value = lookup(row.fields, self._columns(row)["completion"]) if self._has(row, "completion") else None
+        return isinstance(value, list) and bool(value) and not (holds_text(value) or is_parts(value))
+
+    def _of_answers(self, row: Row) -> list[Record]:
+        """Return each answer with its score or, if they have none, a pair for every two of them."""
+        record, column = self._prompt(row) or Record(row, ""), self._columns(row)["completion"]
+        if self._has(row, "conversation") and not record.prompt:
+            record = self._conversation(row, keep_question=True)
+        texts = (read_text(x, f"{column}.0", "completion", self.roles, row) for x in self._get(row, "completion"))
+        answers = [self._answered(record, text) for text in texts]
+        if self.has_score(row):
+            if not isinstance(scores := self._get(row, "score"), list) or len(scores) != len(answers):
+                raise row.error(f"{column} lists {len(answers)} answers. Give a list with a score for each, or none.")
+            return [x._replace(score=read_score(s, self.score_map, row)) for x, s in zip(answers, scores, strict=True)]
+        if len(answers) == 1:
+            problem = f"{column} lists one answer, and a ranking needs two. Add one, or a score column."
+            raise Incomplete(str(row.error(problem)), "only one answer to rank")
+        note = f"a list in {column}, which is read as a ranking with the best first, and gives a pair for every two"
+        return [better._replace(rejected=worse).noting(note) for better, worse in combinations(answers, 2)]
 
     def _pair(self, row: Row) -> tuple[Record, Record]:
         """Return the chosen and the rejected side."""
@@ -131,12 +197,20 @@ class Layout:
             return None
         prompt, column = self._text(row, "prompt"), plain_name(self._columns(row)["prompt"])
         if not isinstance(prompt, str):
-            return self._last_turn(row, "", prompt, keep_question=True)
+            return self._given_turns(row, prompt)
         if column in ("instruction", "user_input"):
             prompt = self._alpaca(row, prompt)
         if column in ASKING:
-            prompt = self._under_system(row, prompt)
-        return Record(row, prompt, asks=column in ASKING or is_transcript(prompt))
+            return self._under_system(Record(row, prompt, asks=True))
+        return Record(row, prompt, asks=is_transcript(prompt))
+
+    def _given_turns(self, row: Row, turns: list[Message]) -> Record:
+        """Return a prompt of messages. A last one of the assistant's is to be continued, unless it is empty."""
+        if not is_unfinished(turns) or not turns[-1]["content"].strip():
+            return self._last_turn(row, "", turns, keep_question=True)
+        cure = f"if it is a whole answer, set data.columns.conversation={self._columns(row)['prompt']}"
+        note = f"a prompt that ends in the assistant's turn, which is continued; {cure}"
+        return Record(row, turns, asks=True).noting(note)
 
     def _alpaca(self, row: Row, instruction: str) -> Text:
         extras = (self._companion(row, name) for name in ("input", "context"))
@@ -144,21 +218,25 @@ class Layout:
         history = read_history(self._companion(row, "history"), row)
         return [*history, message("user", instruction)] if history else instruction
 
-    def _under_system(self, row: Row, prompt: Text) -> Text:
+    def _under_system(self, record: Record) -> Record:
+        row, prompt = record.row, record.prompt
         system = self._companion(row, "system") or self._companion(row, "system_prompt")
         turns = [message("user", prompt)] if isinstance(prompt, str) else prompt
-        if system is None or not turns or turns[0]["role"] == "system":
-            return prompt
-        return [message("system", str(system)), *turns]
+        if system is None or not turns or (turns[0]["role"], turns[0]["content"]) == ("system", str(system)):
+            return record
+        if turns[0]["role"] == "system":
+            return record.noting("a system column that is left out, since the conversation has a system message")
+        return record._replace(prompt=[message("system", str(system)), *turns])
 
     def _conversation(self, row: Row, keep_question: bool = False) -> Record:
-        record = self._last_turn(row, "", self._get(row, "conversation"), keep_question)
-        return record._replace(prompt=self._under_system(row, record.prompt))
+        return self._under_system(self._last_turn(row, "", self._get(row, "conversation"), keep_question))
 
     def _complete(self, record: Record, part: str) -> Record:
-        completion = self._text(record.row, part)
+        return self._answered(record, self._text(record.row, part))
+
+    def _answered(self, record: Record, completion: Text) -> Record:
         if isinstance(completion, str):
-            return record._replace(completion=completion)
+            return record._replace(completion=completion, reply_fields={})
         return self._last_turn(record.row, record.prompt, completion)
 
     def _last_turn(self, row: Row, prompt: Text, turns: Any, keep_question: bool = False) -> Record:
@@ -171,7 +249,9 @@ class Layout:
         replies = [index for index, turn in enumerate(messages) if turn["role"] == "assistant"]
         if not replies or (keep_question and replies[-1] < len(messages) - 1):
             return Record(row, messages, asks=True)
-        return Record(row, messages[: replies[-1]], messages[replies[-1]]["content"], asks=True)
+        reply, *later = messages[replies[-1] :]
+        record = Record(row, messages[: replies[-1]], reply["content"], asks=True, reply_fields=further_fields(reply))
+        return record.noting("messages after the assistant's last turn, which are left out") if later else record
 
     def _text(self, row: Row, part: str) -> Text:
         return read_text(self._get(row, part), self._columns(row)[part], part, self.roles, row)
@@ -197,18 +277,34 @@ class Layout:
             free = {plain_name(name): name for name in names if plain_name(name) not in taken}
             found = {part: free[name] for part in NAMES for name in reversed(NAMES[part]) if name in free}
             self._found[names] = found | self.columns
-        return self._found[names]
+        found = self._found[names]
+        if "conversation" not in found or not self.null_is_absent:
+            return found
+        # Where conversations share a table with rows of another layout, each has nulls in the other's columns.
+        return {
+            part: name
+            for part, name in found.items()
+            if part == "score" or part in self.columns or row.fields[name] is not None
+        }
 
-    def _lacks(self, row: Row, part: str) -> Exception:
-        found = ", ".join(row.fields) or "nothing"
-        if part in self.columns:
-            return row.error(f"data.columns.{part}={self.columns[part]} is not there (found: {found}). Name another.")
-        unused = [name for name in row.fields if name not in self._columns(row).values()]
-        other = " For pairs, set data.columns.chosen and data.columns.rejected." if part == "score" else ""
-        return row.error(
-            f"there is no {part} column (found: {found}). Set data.columns.{part}={next(iter(unused), 'NAME')}, "
-            f"or whichever column holds it.{other}"
-        )
+    def _lacks(self, row: Row, part: str) -> Incomplete:
+        found, named = ", ".join(row.fields) or "nothing", self.columns.get(part)
+        problem = f"data.columns.{part}={named} is not there" if named else f"there is no {part} column"
+        return Incomplete(str(row.error(f"{problem} (found: {found}). {self._cure(row, part)}")), f"no {named or part}")
+
+    def _cure(self, row: Row, part: str) -> str:
+        """Suggest only columns whose value in this row would do."""
+        taken = [name for other, name in self._columns(row).items() if other != part]
+        free = nested_values({name: value for name, value in row.fields.items() if name not in taken})
+        texts = sorted((name for name in free if holds_text(free[name])), key=lambda name: -len(str(free[name])))
+        if part != "score":
+            prompts_first = [name for name in free if name in texts[:2]] if part == "prompt" else texts
+            return f"Set data.columns.{part}={prompts_first[0]}, or whichever column holds it." if texts else "Add one."
+        numbers = [name for name in free if as_number(free[name]) is not None and not re.search(r"(?i)(\b|_)id$", name)]
+        cures = [f"Set data.columns.score={name}, or whichever column holds it." for name in numbers[:1]]
+        cures += ["For pairs, set data.columns.chosen and data.columns.rejected."] * (len(texts) > 1)
+        cures += ["For labels that are words, set data.columns.score and data.score_map."] * bool(texts)
+        return " ".join(cures) or "Add one, or give pairs as the columns chosen and rejected."
 
 
 def _without_echo(*sides: Record) -> list[Record]:

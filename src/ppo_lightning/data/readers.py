@@ -1,41 +1,30 @@
 """From a file, a folder or a Hub data set to rows."""
 
-import re
+import io
+import lzma
+import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from ppo_lightning.data.folders import COMPRESSIONS, KINDS, SPLIT_NAMES, SUFFIXES, find_files, kind_of
 from ppo_lightning.data.json_rows import as_row, read_json
 from ppo_lightning.data.rows import Row, within_limits
+from ppo_lightning.data.sheets import read_sheet
 from ppo_lightning.data.tables import read_table
 from ppo_lightning.errors import UserError, first_line
 
-SAMPLES = Path(__file__).parent.parent / "samples"
-SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt")
-SPLIT_NAMES = {"data.train": ("train",), "data.val": ("validation", "valid", "val", "dev", "test")}
-HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::(.+))?")
 
-
-def find_files(source: str, key: str) -> list[Path]:
-    """Return the files that `source` stands for, which are none for a Hub data set."""
-    path = SAMPLES / source.removeprefix("sample:") if source.startswith("sample:") else Path(source).expanduser()
-    if path.is_dir():
-        return _files_in(path, key)
-    if path.exists():
-        return [path]
-    if HUB_NAME.fullmatch(source) and path.suffix.lower() not in SUFFIXES and not path.parent.exists():
-        return []
-    raise UserError(f"{key}={source} does not exist (looked from {Path.cwd()}). Give a file, a folder or a Hub id.")
-
-
-def read_rows(source: str, key: str, known: Collection[str], subset: str | None = None) -> Iterator[Row]:
+def read_rows(
+    source: str, key: str, known: Collection[str], subset: str | None = None, suffixes: Collection[str] = SUFFIXES
+) -> Iterator[Row]:
     """Yield the rows of `source` in order. `known` are the plain column names by which a header is recognised."""
-    if not (files := find_files(source, key)):
+    if not (files := find_files(source, key, suffixes)):
         yield from map(within_limits, _read_hub(source, key, subset))
-    elif subset and key == "data.train":
-        raise UserError(f"data.subset is for Hub data sets, and {source} is not one. Remove it.")
+    elif subset and key == "data.train" and ".xlsx" not in map(kind_of, files):
+        raise UserError(f"data.subset is for Hub data sets and workbooks, and {source} is neither. Remove it.")
     for path in files:
-        yield from map(within_limits, _read_file(path, known))
+        yield from map(within_limits, _read_file(path, known, subset))
 
 
 def rows_of(items: Iterable[Any], key: str) -> list[Row]:
@@ -45,37 +34,8 @@ def rows_of(items: Iterable[Any], key: str) -> list[Row]:
     return [as_row(item, f"{key}, row {number}") for number, item in enumerate(items, 1)]
 
 
-def files_left_out(source: str, key: str) -> list[str]:
-    """Return the data files in the folder `source` that are not read for `key`."""
-    if not (folder := Path(source).expanduser()).is_dir():
-        return []
-    return sorted(str(path.relative_to(folder)) for path in {*_data_files(folder)} - {*_files_in(folder, key)})
-
-
-def _files_in(folder: Path, key: str) -> list[Path]:
-    """Return the files whose names mark the split that `key` asks for, or else those that mark no split."""
-    words = {path: re.split(r"[\W_\d]+", str(path.relative_to(folder)).lower()) for path in _data_files(folder)}
-    if not words:
-        raise UserError(f"{key}={folder} holds no data file. They end in {', '.join(SUFFIXES)}.")
-    marks = {name for names in SPLIT_NAMES.values() for name in names}
-    splits = [[path for path in words if name in words[path]] for name in SPLIT_NAMES[key]]
-    if files := next(filter(None, [*splits, [path for path in words if marks.isdisjoint(words[path])]]), None):
-        return files
-    raise UserError(f"{key}={folder} holds only files of another split, such as {min(words).name}. Name a file.")
-
-
-def _data_files(folder: Path) -> list[Path]:
-    return [
-        path
-        for path in sorted(folder.rglob("*"))
-        if path.suffix.lower() in SUFFIXES
-        and path.stem.lower() not in ("readme", "license", "licence", "dataset_info", "dataset_infos")
-        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
-    ]
-
-
-def _read_file(path: Path, known: Collection[str]) -> Iterator[Row]:
-    match path.suffix.lower():
+def _read_file(path: Path, known: Collection[str], sheet: str | None) -> Iterator[Row]:
+    match kind_of(path):
         case ".jsonl" | ".ndjson" | ".json":
             return read_json(_text(path), str(path), known)
         case ".csv":
@@ -87,12 +47,30 @@ def _read_file(path: Path, known: Collection[str]) -> Iterator[Row]:
             return (Row({"text": line}, f"{path}, line {number}") for number, line in lines if line.strip())
         case ".parquet":
             return _read_parquet(path)
-    raise UserError(f"{path} is of no known kind. Save it as one of {', '.join(SUFFIXES)}.")
+        case ".xlsx":
+            return read_sheet(_unpacked(path), str(path), known, sheet)
+    raise UserError(
+        f"{path} is of no known kind. Save it as one of {', '.join(KINDS)}, "
+        f"which may be compressed as {', '.join(COMPRESSIONS)}."
+    )
+
+
+def _unpacked(path: Path) -> Path | io.BytesIO:
+    """Return the content of a compressed file, and any other file as it is."""
+    if (open_compressed := COMPRESSIONS.get(path.suffix.lower())) is None:
+        return path
+    try:
+        with open_compressed(path) as file:
+            return io.BytesIO(file.read())
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        raise UserError(f"{path} cannot be decompressed ({first_line(error)}). Save or download it again.") from None
 
 
 def _text(path: Path) -> str:
+    content = _unpacked(path)
     try:
-        return path.read_text(encoding="utf-8-sig")
+        with io.TextIOWrapper(content.open("rb") if isinstance(content, Path) else content, "utf-8-sig") as file:
+            return file.read()
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise UserError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
@@ -102,7 +80,7 @@ def _read_parquet(path: Path) -> Iterator[Row]:
     from pyarrow import ArrowException, parquet
 
     try:
-        rows = (row for batch in parquet.ParquetFile(path).iter_batches() for row in batch.to_pylist())
+        rows = (row for batch in parquet.ParquetFile(_unpacked(path)).iter_batches() for row in batch.to_pylist())
         yield from (Row(fields, f"{path}, row {number}") for number, fields in enumerate(rows, 1))
     except ArrowException as error:
         raise UserError(f"{path} is not a whole Parquet file ({first_line(error)}). Save it again.") from None

@@ -12,6 +12,14 @@ MOST_CHARACTERS = 10_000_000
 DEEPEST = 50
 
 
+class Incomplete(UserError):
+    """A row lacks a field. That is counted if other rows have it, and an error if none has."""
+
+    def __init__(self, message: str, reason: str = "") -> None:
+        super().__init__(message)
+        self.reason = reason
+
+
 class Row(NamedTuple):
     fields: dict[str, Any]
     where: str
@@ -40,6 +48,16 @@ def lookup(fields: Any, path: str) -> Any:
             return value
     head, dot, rest = path.partition(".")
     return lookup(lookup(fields, head), rest) if dot else MISSING
+
+
+def first_field(fields: Any, *names: str) -> Any:
+    """Return the first of these fields that has a value, or None. In Parquet, an absent key arrives as null."""
+    return next((value for name in names if (value := lookup(fields, name)) is not MISSING and value is not None), None)
+
+
+def is_blank(value: Any) -> bool:
+    """NaN counts, since pandas writes an empty cell as that."""
+    return not value.strip() if isinstance(value, str) else value is None or value is MISSING or value != value
 
 
 def within_limits(row: Row) -> Row:

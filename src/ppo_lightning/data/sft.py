@@ -4,10 +4,12 @@ from array import array
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ppo_lightning.data.conversations import Message
+from ppo_lightning.data.chat_template import survives, unopened
+from ppo_lightning.data.conversations import Message, as_messages, is_unfinished
 from ppo_lightning.data.examples import Dropped, Example, is_empty
 from ppo_lightning.data.formatter import Formatter
 from ppo_lightning.data.layouts import Record
+from ppo_lightning.data.messages import REASONING_KEYS, is_trained
 from ppo_lightning.errors import UserError
 from ppo_lightning.sequences import Tokens, shared_length
 
@@ -19,15 +21,18 @@ class Draft(NamedTuple):
     spans: list[tuple[int, int]]
     prompt: str
     completion: str
+    notes: tuple[str, ...] = ()
 
 
-def sft_examples(record: Record, formatter: Formatter, all_text: bool) -> list[Example[Tokens]]:
-    """Return one example or, for a long conversation or a long text without a prompt, one for each window."""
-    if is_empty(record.completion):
+def sft_examples(record: Record, formatter: Formatter, all_text: bool, restores: bool = True) -> list[Example[Tokens]]:
+    """Return one example or, for a long conversation or a long text without a prompt, one for each window.
+
+    It `restores` what the chat template would remove from the assistant's turns.
+    """
+    if is_empty(record.completion) and record.reply_fields.keys().isdisjoint(REASONING_KEYS):
         raise Dropped("an empty completion")
     if formatter.is_chat(record.prompt):
-        windows = _conversation_windows(formatter.conversation(record), formatter)
-        drafts = [draft for window in windows for draft in _conversation(window, formatter)]
+        drafts = list(_conversation(record, formatter, restores))
     elif record.prompt:
         drafts = [_exchange(str(record.prompt), record.completion, formatter)]
     else:
@@ -67,35 +72,53 @@ def _conversation_windows(messages: list[Message], formatter: Formatter) -> Iter
     ends = [index + 1 for index, turn in enumerate(messages) if turn["role"] == "assistant" and index > 0]
     start, kept = len(system), None
     for end in ends:
-        if kept and not formatter.fits(formatter.encode(formatter.render(system + messages[start:end]))):
+        if kept and not formatter.fits(formatter.encode(formatter.template.render(system + messages[start:end]))):
             yield system + messages[start:kept]
             start = kept
         kept = end
     yield system + messages[start:kept]
 
 
-def _conversation(messages: list[Message], formatter: Formatter) -> list[Draft]:
-    """Return one draft for all the assistant's turns, or one a turn if the template rewrites earlier turns."""
-    turns = [
-        _last_reply(messages[: index + 1], formatter)
-        for index, turn in enumerate(messages)
-        if turn["role"] == "assistant" and index > 0
+def _conversation(record: Record, formatter: Formatter, restores: bool) -> Iterator[Draft]:
+    """Yield a draft for each window, or for each turn if the template rewrites earlier turns."""
+    messages = formatter.conversation(record)
+    begun = as_messages(record.prompt)[-1:] if is_unfinished(record.prompt) else []
+    for window in _conversation_windows(messages, formatter):
+        turns = [
+            _reply(window[:index], begun if turn is messages[-1] else [], turn, formatter, restores)
+            for index, turn in enumerate(window)
+            if is_trained(turn) and index > 0
+        ]
+        if turns and all(turns[-1].ids[: len(turn.ids)] == turn.ids for turn in turns):
+            notes = tuple(note for turn in turns for note in turn.notes)
+            turns = [turns[-1]._replace(spans=[turn.spans[0] for turn in turns], notes=notes)]
+        yield from turns
+
+
+def _reply(history: list[Message], begun: list[Message], reply: Message, formatter: Formatter, restores: bool) -> Draft:
+    """Return the draft that trains `reply` to `history`, but for its beginning if the prompt has `begun` it."""
+    template, notes = formatter.template, []
+    prompt, text = template.prompt(history), template.render([*history, reply])
+    content, written = unopened(reply["content"], prompt), text[shared_length(prompt, text) :]
+    if not survives(content, written) and not survives(reply["content"], written) and restores:
+        if (closing := template.after_reply(history)) is None:
+            raise Dropped("a reply that the chat template does not write")
+        text = prompt + (written := content + closing)
+        notes.append("a reply that the chat template would shorten or change, and that is trained as it is written")
+    notes += [
+        f"a reply whose {name} is not trained, since the chat template leaves it out"
+        for name in REASONING_KEYS
+        if not survives(str(reply.get(name, "")), written)
     ]
-    if turns and all(turns[-1].ids[: len(turn.ids)] == turn.ids for turn in turns):
-        return [turns[-1]._replace(spans=[turn.spans[0] for turn in turns])]
-    return turns
-
-
-def _last_reply(messages: list[Message], formatter: Formatter) -> Draft:
-    prompt = formatter.render(messages[:-1], for_reply=True)
-    ids = formatter.encode(formatter.render(messages))
+    prompt, ids = template.prompt(history + begun) if begun else prompt, formatter.encode(text)
     start = shared_length(formatter.encode(prompt), ids)
     if formatter.turn_end_id in ids[start:]:
         # What the template writes after the turn's end is never sampled.
         ids = ids[: len(ids) - ids[::-1].index(formatter.turn_end_id)]
     else:
         ids = _with_eos(ids, formatter)
-    return Draft(ids, [(start, len(ids))], prompt, messages[-1]["content"])
+    completion = reply["content"].removeprefix(begun[0]["content"]) if begun else reply["content"]
+    return Draft(ids, [(start, len(ids))], prompt, completion, tuple(notes))
 
 
 def _with_eos(ids: list[int], formatter: Formatter) -> list[int]:
@@ -105,7 +128,7 @@ def _with_eos(ids: list[int], formatter: Formatter) -> list[int]:
 
 
 def _finish(draft: Draft, formatter: Formatter, all_text: bool) -> Example[Tokens]:
-    ids, spans, prompt, completion = draft
+    ids, spans, prompt, completion, notes = draft
     if truncated := not formatter.fits(ids):
         # Only a lone exchange is still too long. A completion that loses its end loses its EOS with it.
         focus = spans[-1][0]
@@ -115,4 +138,5 @@ def _finish(draft: Draft, formatter: Formatter, all_text: bool) -> Example[Token
         prompt = formatter.decode(ids[:focus])
         completion = formatter.decode(ids[focus:], after=ids[:focus], special=False)
     spans = [(1, len(ids))] if all_text else [(max(start, 1), end) for start, end in spans]
-    return Example(Tokens(array("i", ids), tuple(spans)), {"prompt": prompt, "completion": completion}, truncated)
+    text = {"prompt": prompt, "completion": completion}
+    return Example(Tokens(array("i", ids), tuple(spans)), text, truncated, notes)

@@ -1,67 +1,75 @@
 """Reading a data source for a stage, with an account of every row."""
 
-import re
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any
+from itertools import chain, islice
+from typing import Any, Literal
 
 from tqdm import tqdm
 
 from ppo_lightning.config.groups import DataSettings
 from ppo_lightning.data.account import Account
 from ppo_lightning.data.chat_logs import join_messages
-from ppo_lightning.data.conversations import plain_text
+from ppo_lightning.data.chat_template import unread_variables
 from ppo_lightning.data.examples import Dropped, Example, is_empty, prompt_examples, reward_examples, turns_of
+from ppo_lightning.data.folders import files_left_out, find_files
 from ppo_lightning.data.formatter import Formatter
 from ppo_lightning.data.layouts import Layout, Record
-from ppo_lightning.data.readers import files_left_out, find_files, read_rows
-from ppo_lightning.data.rows import Row
+from ppo_lightning.data.pitfalls import Pitfalls
+from ppo_lightning.data.readers import read_rows
+from ppo_lightning.data.reading import Reading
+from ppo_lightning.data.rows import MISSING, Incomplete, Row, is_blank, lookup
+from ppo_lightning.data.selection import FIRST_ROWS, completed, filtered
 from ppo_lightning.data.sft import sft_examples
 from ppo_lightning.errors import UserError
 from ppo_lightning.pretrained import Source
 
-RUN_TOGETHER = re.compile(r"[A-Za-z0-9.,:;!?][A-Za-z]")
+BY_FIRST_RULES = "what a new run would read otherwise, as docs/resuming.md lists; this one goes on as it began"
 
 
+@dataclass
 class DataReader:
     """Turns the rows of `data.train` and `data.val` into one stage's examples."""
 
-    def __init__(
-        self,
-        settings: DataSettings,
-        model: Source,
-        parse: Callable[[Layout, Row], Record],
-        encode: Callable[[Record, Formatter], list[Example[Any]]],
-        new_tokens: int = 0,
-    ) -> None:
-        self.settings, self.model, self.new_tokens = settings, model, new_tokens
-        self.layout = Layout(settings)
-        self._parse, self._encode = partial(parse, self.layout), encode
-        self.accounts: list[Account] = []
-        self.given: dict[str, list[Row]] = {}
-        """Rows that take the place of the files of `data.train` and `data.val`."""
+    settings: DataSettings
+    model: Source
+    reads: Literal["prompt", "exchange", "preference"]
+    """The method of `Layout` that makes a record of a row."""
+    new_tokens: int = 0
+    all_text: bool = False
+    """Whether an exchange's prompt is trained too."""
+    reading: Reading = field(default_factory=Reading.new)
+    given: dict[str, list[Row]] = field(default_factory=dict)
+    """Rows that take the place of the files of `data.train` and `data.val`."""
+    accounts: list[Account] = field(default_factory=list)
+
+    @classmethod
+    def for_prompts(cls, settings: DataSettings, model: Source, new_tokens: int) -> "DataReader":
+        return cls(settings, model, "prompt", new_tokens)
+
+    @classmethod
+    def for_exchanges(cls, settings: DataSettings, model: Source, all_text: bool = False) -> "DataReader":
+        return cls(settings, model, "exchange", all_text=all_text)
+
+    @classmethod
+    def for_preferences(cls, settings: DataSettings, model: Source) -> "DataReader":
+        return cls(settings, model, "preference")
 
     def has(self, key: str) -> bool:
         return key in self.given or bool(getattr(self.settings, key.removeprefix("data.")))
 
-    @classmethod
-    def for_prompts(cls, settings: DataSettings, model: Source, new_tokens: int) -> "DataReader":
-        return cls(settings, model, Layout.prompt, prompt_examples, new_tokens)
-
-    @classmethod
-    def for_exchanges(cls, settings: DataSettings, model: Source, all_text: bool = False) -> "DataReader":
-        return cls(settings, model, Layout.exchange, partial(sft_examples, all_text=all_text))
-
-    @classmethod
-    def for_preferences(cls, settings: DataSettings, model: Source) -> "DataReader":
-        return cls(settings, model, Layout.preference, reward_examples)
+    @cached_property
+    def layout(self) -> Layout:
+        return Layout(self.settings, null_is_absent=not self.reading.has_first_rules)
 
     @cached_property
     def formatter(self) -> Formatter:
-        """The format, which the first row decides together with the settings and the tokenizer."""
-        first = next(self.records("data.train" if self.has("data.train") or not self.has("data.val") else "data.val"))
-        generates, settings = self._encode is not reward_examples, self.settings
+        """The format, which the first whole row decides together with the settings and the tokenizer."""
+        records = self.records("data.train" if self.has("data.train") or not self.has("data.val") else "data.val")
+        first, generates, settings = next(records), self.reads != "preference", self.settings
+        if not first.prompt and self.layout.prompt_column(first.row) and not self.reading.has_first_rules:
+            first = next((record for record in islice(records, FIRST_ROWS) if record.prompt), first)
         if not generates and not first.prompt and settings.chat_template == "auto":
             settings = replace(settings, chat_template=False)  # A scorer of bare texts gets bare texts in PPO too.
         return Formatter.choose(
@@ -71,67 +79,108 @@ class DataReader:
             asks=first.asks,
             generates=generates,
             template=self.layout.template.text if self.layout.template else None,
+            reading=self.reading,
         )
 
     def records(self, key: str) -> Iterator[Record]:
-        """Yield the records of `data.train` or `data.val`."""
-        source, record = self._source(key), None
-        rows = self.given[key] if key in self.given else read_rows(source, key, self.layout.known, self.settings.subset)
-        for row in join_messages(iter(rows), self.settings.roles):
-            yield (record := self._parse(row))
-        if record is None:
-            raise UserError(f"{key}={source} has no rows. Give a file with at least one.")
+        """Yield the records of those rows of `data.train` or `data.val` that have what the stage needs."""
+        return (record for _, record in self._read(key, Account(self._source(key))) if isinstance(record, Record))
 
     def examples(self, key: str) -> Iterator[tuple[Record, list[Example[Any]]]]:
         """Yield each record with its examples, which are none if it was dropped. Adds to `accounts`."""
-        formatter, source = self.formatter, self._source(key)
-        account = Account(source, formatter.format.max_length)
+        account = Account(source := self._source(key), self.formatter.format.max_length)
         if key not in self.given:
-            account.files, account.files_left_out = len(find_files(source, key)), files_left_out(source, key)
+            account.files = len(files := find_files(source, key, self.reading.suffixes))
+            account.files_left_out = files_left_out(source, files)
         self.accounts.append(account)
+        pitfalls = Pitfalls(self.reads != "prompt", self.reads == "exchange", self.settings.chat_template is False)
         columns: dict[str, Any] = {}
-        for record in tqdm(self.records(key), f"Reading {key}", unit=" rows", delay=2, mininterval=1, leave=False):
+        rows = tqdm(self._read(key, account), f"Reading {key}", unit=" rows", delay=2, mininterval=1, leave=False)
+        for row, read in rows:
             account.read += 1
-            columns.update(record.row.fields)
+            columns.update(row.fields)
+            record, examples = read if isinstance(read, Record) else Record(row, ""), []
             try:
-                examples = self._examples(record)
+                if isinstance(read, Incomplete):
+                    raise Dropped(read.reason)
+                record, formatter = self._admitted(record)
+                examples = self._examples(record, formatter)
+                notes = [*record.notes, *(note for example in examples for note in example.notes)]
+                for note in dict.fromkeys([*notes, *pitfalls.notes(record, examples, formatter)]):
+                    account.notes.add(note, row.where)
             except Dropped as reason:
-                examples = []
-                account.drop(str(reason), record.row.where)
+                account.dropped.add(str(reason), row.where)
             except UserError as error:
-                raise record.row.error(str(error)) from None
+                raise error if str(error).startswith(row.where) else row.error(str(error)) from None
             account.truncated += any(example.truncated for example in examples)
             account.split += len(examples) > 1
-            self._note_pitfalls(record, account)
             yield record, examples
-        account.unused_columns = self.layout.unused(columns)
+        account.unused_columns, account.unused_fields = self.layout.unused(columns), pitfalls.unused_fields
         if account.dropped.total() == account.read:
             raise UserError(f"{account}\nNo row is left. Check data.columns; ppo-preview shows how rows are read.")
 
-    def _note_pitfalls(self, record: Record, account: Account) -> None:
-        has_completion = self._encode is not prompt_examples
-        if has_completion and isinstance(record.prompt, str) and not self.formatter.format.chat:
-            account.unspaced += bool(RUN_TOGETHER.fullmatch(record.prompt[-1:] + record.completion[:1]))
-        texts = (
-            plain_text(side.prompt, side.completion * has_completion) for side in (record, record.rejected) if side
-        )
-        if self.settings.chat_template is not False and (token := self.formatter.special_in(" ".join(texts))):
-            account.special += 1
-            account.first_special = account.first_special or f"{token} in {record.row.where}"
+    def _read(self, key: str, account: Account) -> Iterator[tuple[Row, Record | Incomplete]]:
+        source, settings = self._source(key), self.settings
+        in_files = read_rows(source, key, self.layout.known, settings.subset, self.reading.suffixes)
+        rows = join_messages(filtered(self.given.get(key, in_files), settings.filter, account), settings.roles)
+        first = [*islice(rows, FIRST_ROWS)]
+        if not first:
+            raise UserError(f"{key}={source} has no rows. Give a file with at least one.")
+        named = ((row, self.layout.prompt_column(row)) for row in first)
+        usual = next((name for row, name in named if name and not is_blank(lookup(row.fields, name))), None)
+        return completed(chain(first, rows), partial(self._record, usual))
 
-    def _examples(self, record: Record) -> list[Example[Any]]:
+    def _record(self, usual: str | None, row: Row) -> Record:
+        """Read a row. `usual` is the column in which the source's first rows have their prompt."""
+        record: Record = getattr(self.layout, self.reads)(row)
+        if usual is None or not is_blank(value := lookup(row.fields, usual)):
+            return record
+        is_null = value is not MISSING and not isinstance(value, str) and self.layout.prompt_column(row) == usual
+        if is_null and not self.reading.has_first_rules:
+            raise Incomplete(str(row.error(f"{usual} is null.")), f"no {usual}")
+        return record.noting(f"nothing in {usual}, unlike other rows, and are read from their other columns alone")
+
+    def _admitted(self, record: Record) -> tuple[Record, Formatter]:
+        """Return a record as the run's rules read it, with the formatter that has its variables."""
+        is_bad = self.reads == "exchange" and self.layout.is_labelled_false(record.row)
+        if self.reading.has_first_rules:
+            plain = record.with_only_text()
+            differs = is_bad or plain != record or not is_blank(lookup(record.row.fields, "chat_template_kwargs"))
+            return plain._replace(notes=(BY_FIRST_RULES,)) if differs else record, self.formatter
+        if is_bad:
+            raise Dropped(f"a false {self.layout.score_column(record.row)}")
+        variables, is_chat = self.layout.variables(record.row), self.formatter.is_chat(record.prompt)
+        for name in unread_variables(self.formatter.format.chat_template if is_chat else "", variables):
+            record = record.noting(f"{name} in chat_template_kwargs, which no chat template reads")
+        return record, self.formatter.with_variables(variables)
+
+    def _examples(self, record: Record, formatter: Formatter) -> list[Example[Any]]:
+        """Return the examples of a row's records. It is `Dropped` if they all are, for the last one's reason."""
+        records = turns_of(record) if self.settings.every_turn else [record, *record.others]
+        examples, reasons = [], []
+        for own in records:
+            try:
+                self._check_size(own, formatter)
+                examples += self._encode(own, formatter)
+            except Dropped as reason:
+                reasons.append(str(reason))
+        if not examples:
+            raise Dropped(reasons[-1])
+        notes = tuple(f"a part that is dropped for {reason}" for reason in reasons)
+        return [examples[0]._replace(notes=examples[0].notes + notes), *examples[1:]]
+
+    def _check_size(self, record: Record, formatter: Formatter) -> None:
         low, high = self.settings.min_prompt_tokens, self.settings.max_prompt_tokens
-        records = turns_of(record) if self.settings.every_turn else [record]
-        if low or high:
-            sizes = [len(self.formatter.whole_prompt_ids(record.prompt)) for record in records]
-            records = [
-                record for record, size in zip(records, sizes, strict=True) if (low or 0) <= size <= (high or size)
-            ]
-            if not records:
-                raise Dropped(
-                    f"a prompt under {low} tokens" if sizes[-1] < (low or 0) else f"a prompt over {high} tokens"
-                )
-        return [example for record in records for example in self._encode(record, self.formatter)]
+        size = len(formatter.whole_prompt_ids(record.prompt)) if low or high else 0
+        if low and size < low:
+            raise Dropped(f"a prompt under {low} tokens")
+        if high and size > high:
+            raise Dropped(f"a prompt over {high} tokens")
+
+    @cached_property
+    def _encode(self) -> Callable[[Record, Formatter], list[Example[Any]]]:
+        sft = partial(sft_examples, all_text=self.all_text, restores=not self.reading.has_first_rules)
+        return {"prompt": prompt_examples, "exchange": sft, "preference": reward_examples}[self.reads]  # type: ignore[return-value]
 
     def _source(self, key: str) -> str:
         if key in self.given:
@@ -155,4 +204,4 @@ def prompt_room(context: int | None, new_tokens: int) -> int | None:
 
 def identity(record: Record) -> str:
     """Return what keeps rows on one side of a split: their prompt or, without one, their text."""
-    return record.completion if is_empty(record.prompt) else str(record.prompt)
+    return record.completion if is_empty(record.prompt) else str(record.with_only_text().prompt)

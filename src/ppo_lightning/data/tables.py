@@ -4,7 +4,7 @@ import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
@@ -20,36 +20,44 @@ TOTAL = re.compile(r"(?i)\s*(grand )?(total|sum|average|mean):?[\s\d.,%+-]*\d[\s
 csv.field_size_limit(2**31 - 1)
 
 
+Records = Iterable[tuple[int, list[str]]]
+"""The cells of each row that is not empty, with the number of the line on which it starts."""
+
+
 class Header(NamedTuple):
     known: int
     """How many of its names mean something to us."""
     width: int
     line: int
-    separator: str
     names: list[str]
+    separator: str = ""
 
 
 def read_table(text: str, file: str, known: Collection[str], default_separator: str) -> Iterator[Row]:
     """Yield the rows below the header, which is recognised by the `known` column names."""
-    separators = default_separator + SEPARATORS
-    headers = [header for separator in separators if (header := _find_header(text, separator, known))]
-    if not headers:
-        return
-    header = max(headers, key=lambda header: (header.known, header.width))
+    found = {mark: find_header(_records(text, mark, ""), known) for mark in default_separator + SEPARATORS}
+    if headers := [header._replace(separator=mark) for mark, header in found.items() if header]:
+        header = max(headers, key=lambda header: (header.known, header.width))
+        yield from rows_below(header, _records(_unspaced(text, header), header.separator, file), f"{file}, line")
+
+
+def rows_below(header: Header, records: Records, place: str) -> Iterator[Row]:
+    """Yield the rows of a table. `place` is what comes before a row's number in a message."""
     names = [name.strip() for name in header.names]
     for name, count in Counter(plain_name(name) for name in names if name).items():
         if count > 1:
-            raise UserError(f"{file}, line {header.line}: the header has {name!r} twice. Rename one of them.")
+            raise UserError(f"{place} {header.line}: the header has {name!r} twice. Rename one of them.")
     needed = max(index for index, name in enumerate(names) if name) + 1
+    cure = f"Give every column a cell, and put quotes around text that holds {header.separator!r}."
     row = None
-    for line, cells in _records(_unspaced(text, header), header.separator, file):
+    for line, cells in records:
         if line <= header.line:
             continue
-        row = Row({name: cell for name, cell in zip(names, cells, strict=False) if name}, f"{file}, line {line}")
+        row = Row({name: cell for name, cell in zip(names, cells, strict=False) if name}, f"{place} {line}")
         if len(cells) < needed or any(cell.strip() for cell in cells[needed:]):
             raise row.error(
                 f"this row has {len(cells)} cells, and the header has {needed}. "
-                f"Give every column a cell, and put quotes around text that holds {header.separator!r}."
+                + (cure if header.separator else "Give every column a name.")
             )
         if [cell.strip() for cell in cells] == names:
             raise row.error("the header is repeated here. Remove this line.")
@@ -68,13 +76,13 @@ def _unspaced(text: str, header: Header) -> str:
     return marks.sub(r"\1\3", text) if is_spaced else text
 
 
-def _find_header(text: str, separator: str, known: Collection[str]) -> Header | None:
+def find_header(records: Records, known: Collection[str]) -> Header | None:
     """Return the first row, unless it is a title: narrower than a later row that has more known names."""
     best, widest = None, 0
     with suppress(UserError):  # With the wrong separator, quotes turn up in places where none may be.
-        for line, cells in islice(_records(text, separator, ""), TITLE_ROWS):
+        for line, cells in islice(records, TITLE_ROWS):
             names = [plain_name(cell) for cell in cells if cell.strip()]
-            row = Header(sum(name in known for name in names), len(names), line, separator, cells)
+            row = Header(sum(name in known for name in names), len(names), line, cells)
             below_title = widest == 1 or widest < row.width or row.known > 1
             if best is None or (row.known > best.known and below_title):
                 best = row
@@ -82,8 +90,7 @@ def _find_header(text: str, separator: str, known: Collection[str]) -> Header | 
     return best
 
 
-def _records(text: str, separator: str, file: str) -> Iterator[tuple[int, list[str]]]:
-    """Yield each record that is not empty, with the line on which it starts."""
+def _records(text: str, separator: str, file: str) -> Records:
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, strict=True)
     line = 1
     try:

@@ -1,18 +1,51 @@
-"""`data.template`: the user's Jinja, which builds a prompt from a row."""
+"""The user's Jinja over a row: `data.template`, which builds a prompt, and `data.filter`, which chooses rows."""
 
+import operator
 import os
+import random
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
-from jinja2 import StrictUndefined, TemplateSyntaxError, meta
+from jinja2 import StrictUndefined, TemplateSyntaxError, UndefinedError, meta
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from ppo_lightning.data.rows import MISSING, Row, lookup
+from ppo_lightning.data.cells import as_number
+from ppo_lightning.data.rows import MISSING, Incomplete, Row, is_blank, lookup
 from ppo_lightning.errors import UserError
 
 
+def text_or_file(setting: str, key: str) -> str:
+    """Return Jinja text that is given as it is, or as a file. A file's last line break is its editor's, and goes."""
+    if os.path.isfile(setting):  # noqa: PTH113 - Path.is_file raises on text that is too long to be a path
+        return Path(setting).read_text(encoding="utf-8-sig").removesuffix("\n")
+    if "{{" not in setting and "{%" not in setting:
+        raise UserError(f"{key}={setting} is not a file, and uses no field. Write one as {{{{ name }}}}.")
+    return setting
+
+
+@contextmanager
+def repeatable(template: str, given: object) -> Iterator[None]:
+    """Make what Jinja's `random` and `lipsum` draw a function of what the template is `given`."""
+    if "random" not in template and "lipsum" not in template:
+        yield
+        return
+    state = random.getstate()
+    random.seed(ascii(given))
+    try:
+        yield
+    finally:
+        random.setstate(state)
+
+
 class PromptTemplate:
-    def __init__(self, text: str, key: str = "data.template") -> None:
-        environment = ImmutableSandboxedEnvironment(undefined=StrictUndefined, keep_trailing_newline=True)
+    def __init__(self, text: str, key: str = "data.template", writes_null: bool = True) -> None:
+        """Unless it `writes_null`, a row for which the template would write the word None is `Incomplete`."""
+        environment = ImmutableSandboxedEnvironment(
+            undefined=StrictUndefined, keep_trailing_newline=True, finalize=None if writes_null else _not_null
+        )
         try:
             self.fields = meta.find_undeclared_variables(environment.parse(text))
             self._template = environment.from_string(text)
@@ -21,17 +54,67 @@ class PromptTemplate:
         self.text, self.key = text, key
 
     @classmethod
-    def from_setting(cls, setting: str, key: str = "data.template") -> "PromptTemplate":
-        """Take Jinja text, or the path of a file of it. A file's last line break is its editor's, and is left out."""
-        if os.path.isfile(setting):  # noqa: PTH113 - Path.is_file raises on text that is too long to be a path
-            return cls(Path(setting).read_text(encoding="utf-8-sig").removesuffix("\n"), key)
-        if "{{" not in setting and "{%" not in setting:
-            raise UserError(f"{key}={setting} is not a file, and uses no field. Write one as {{{{ name }}}}.")
-        return cls(setting, key)
+    def from_setting(cls, setting: str, key: str = "data.template", writes_null: bool = True) -> "PromptTemplate":
+        return cls(text_or_file(setting, key), key, writes_null)
 
     def render(self, row: Row) -> str:
         values = {name: value for name in self.fields if (value := lookup(row.fields, name)) is not MISSING}
         try:
-            return self._template.render(values)
+            with repeatable(self.text, row.fields):
+                return self._template.render(values)
         except Exception as error:
-            raise row.error(f"{self.key} failed: {error}. The row has: {', '.join(row.fields)}.") from None
+            problem = row.error(f"{self.key} failed: {error}. The row has: {', '.join(row.fields)}.")
+            if isinstance(error, UndefinedError):
+                raise Incomplete(str(problem), f"no value for a field of {self.key}") from None
+            raise problem from None
+
+
+def _not_null(value: Any) -> Any:
+    if is_blank(value) and not isinstance(value, str):
+        raise UndefinedError("a field that it writes is null")
+    return value
+
+
+class RowFilter:
+    def __init__(self, expression: str) -> None:
+        self.text = re.sub(r"(?s)\A\s*\{\{(.*)\}\}\s*\Z", r"\1", expression)
+        environment = ImmutableSandboxedEnvironment(undefined=StrictUndefined)
+        try:
+            self._expression = environment.compile_expression(self.text, undefined_to_none=False)
+            self.fields = meta.find_undeclared_variables(environment.parse(f"{{{{ {self.text} }}}}"))
+        except TemplateSyntaxError as error:
+            raise UserError(f"data.filter: {error.message}. Write a Jinja expression, such as score >= 3.") from None
+
+    def keeps(self, row: Row) -> bool:
+        values = {name: value for name in self.fields if (value := lookup(row.fields, name)) is not MISSING}
+        cells = {name: _NumberCell(x) for name, x in values.items() if isinstance(x, str) and as_number(x) is not None}
+        try:
+            with repeatable(self.text, row.fields):
+                return bool(self._expression(values | cells))
+        except Exception as error:
+            problem = row.error(f"data.filter failed: {error}. The row has: {', '.join(row.fields)}.")
+            if isinstance(error, UndefinedError) or any(map(is_blank, values.values())):
+                raise Incomplete(str(problem), "no value for a field of data.filter") from None
+            raise problem from None
+
+
+def _as_text_or_number(operation: Callable[[Any, Any], Any]) -> Any:
+    def method(cell: str, other: Any) -> Any:
+        is_numeric = isinstance(other, int | float | _NumberCell)
+        return operation(as_number(cell), as_number(other)) if is_numeric else operation(str(cell), other)
+
+    return method
+
+
+class _NumberCell(str):
+    """Text that spells a number or a truth value, and acts as one, so that a filter reads CSV as it does JSON."""
+
+    __eq__, __ne__ = _as_text_or_number(operator.eq), _as_text_or_number(operator.ne)
+    __lt__, __le__ = _as_text_or_number(operator.lt), _as_text_or_number(operator.le)
+    __gt__, __ge__ = _as_text_or_number(operator.gt), _as_text_or_number(operator.ge)
+    __add__, __sub__ = _as_text_or_number(operator.add), _as_text_or_number(operator.sub)
+    __mul__, __truediv__ = _as_text_or_number(operator.mul), _as_text_or_number(operator.truediv)
+    __mod__, __hash__ = _as_text_or_number(operator.mod), str.__hash__
+
+    def __bool__(self) -> bool:
+        return bool(as_number(self))

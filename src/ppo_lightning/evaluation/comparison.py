@@ -101,7 +101,8 @@ def _side(sampler: Sampler[BuiltinEngine], prompts: list[Prompt], reward: Reward
     for first in tqdm(range(0, len(prompts), size), "Sampling", unit=" batches", delay=2, leave=False):
         batch = prompts[first : first + size]
         seeds = [derive_seed(seed, "evaluate", first + row) for row in range(len(batch))]
-        side.completions += (completions := sampler.sample([prompt.ids for prompt in batch], seeds))
+        completions = sampler.sample([p.ids for p in batch], seeds, [p.is_unfinished for p in batch])
+        side.completions += completions
         if reward:
             records = [p.record._replace(ids=done.tokens) for p, done in zip(batch, completions, strict=True)]
             scores = reward.score(records, [done.text for done in completions])

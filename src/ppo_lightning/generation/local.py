@@ -47,6 +47,7 @@ def open_chat_client(
     sampling: SamplingSettings,
     placement: Placement,
     group: str = "model",
+    data: DataSettings | None = None,
 ) -> ChatClient:
     """Return the model of that name at the endpoint or, if that has no URL, loaded here."""
     if endpoint.url:
@@ -58,16 +59,17 @@ def open_chat_client(
     if endpoint != EndpointSettings():
         raise UserError("The endpoint's settings do nothing without its address. Set endpoint.url.")
     source = locate_model(model, group)
-    return LocalModel(model.name, chat_sampler(source, placement.for_reward(source, model.quantization), sampling))
+    placement = placement.for_reward(source, model.quantization)
+    return LocalModel(model.name, chat_sampler(source, placement, sampling, data or DataSettings()))
 
 
 def chat_sampler(
-    source: Source, placement: Placement, sampling: SamplingSettings, chat: bool = True
+    source: Source, placement: Placement, sampling: SamplingSettings, data: DataSettings
 ) -> Sampler[BuiltinEngine]:
-    """Return a sampler that holds conversations or, without `chat`, continues plain text."""
+    """Return a sampler that holds conversations or, with `data.chat_template=false`, continues plain text."""
     tokenizer, room = source.tokenizer(), prompt_room(source.context(), sampling.max_new_tokens)
-    formatter = Formatter.choose(tokenizer, DataSettings(chat_template=chat), room, asks=True)
-    if chat and not tokenizer.chat_template:
+    formatter = Formatter.choose(tokenizer, data, room, asks=True)
+    if data.chat_template in ("auto", True) and not tokenizer.chat_template:
         log.info("%s was not trained to chat, so it gets a transcript of `Human:` and `Assistant:`.", source.top)
         sampling = replace(sampling, stop=[*sampling.stop, "\nHuman:"])
     return builtin_sampler(load_policy(source, placement), formatter, sampling)

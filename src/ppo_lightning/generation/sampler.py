@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import zip_longest
 from typing import Generic, TypeVar
 
 from ppo_lightning.config.groups import SamplingSettings
@@ -14,6 +15,7 @@ from ppo_lightning.generation.step import Readout
 from ppo_lightning.models.policy import Policy
 from ppo_lightning.ranks import Ranks
 from ppo_lightning.seeding import derive_seed
+from ppo_lightning.sequences import Rows
 from ppo_lightning.words import count_words, ends_sentence
 
 OwnEngine = TypeVar("OwnEngine", bound=Engine, covariant=True)
@@ -23,26 +25,32 @@ OwnEngine = TypeVar("OwnEngine", bound=Engine, covariant=True)
 class Completion(Generation):
     prompt: Sequence[int]
     text: str
-    """Without special tokens, and up to any stop string."""
+    """Without the tokens that end a turn or pad it, and up to any stop string."""
 
 
 class Sampler(Generic[OwnEngine]):
-    def __init__(self, engine: OwnEngine, formatter: Formatter, settings: SamplingSettings) -> None:
+    def __init__(self, engine: OwnEngine, formatter: Formatter, settings: SamplingSettings, eos_ids: set[int]) -> None:
         self.engine, self.formatter, self.settings = engine, formatter, settings
+        self._unwritten = formatter.unwritten_ids(eos_ids)
         # A token holds at least a byte, so a stop string that has just ended lies within this many tokens.
         self._stop_window = max((len(stop.encode()) for stop in settings.stop), default=0)
 
-    def sample(self, prompts: Sequence[Sequence[int]], seeds: Sequence[int]) -> list[Completion]:
-        """Return a completion for each prompt. Each depends only on the policy, its prompt and its seed."""
+    def sample(self, prompts: Rows, seeds: Sequence[int], unfinished: Sequence[bool] = ()) -> list[Completion]:
+        """Return a completion for each prompt. Each depends only on the policy, its prompt and its seed.
+
+        A prompt that is `unfinished` ends within the assistant's turn.
+        """
         generations = self.engine.generate([self._request(*row) for row in zip(prompts, seeds, strict=True)])
         return [
-            Completion(**vars(done), prompt=prompt, text=self._text(prompt, done.tokens, done.finish))
-            for prompt, done in zip(prompts, generations, strict=True)
+            Completion(**vars(done), prompt=prompt, text=self._text(prompt, done.tokens, done.finish, bool(goes_on)))
+            for prompt, done, goes_on in zip_longest(prompts, generations, unfinished)
         ]
 
-    def sample_on(self, ranks: Ranks, prompts: Sequence[Sequence[int]], seeds: Sequence[int]) -> list[Completion]:
+    def sample_on(
+        self, ranks: Ranks, prompts: Rows, seeds: Sequence[int], unfinished: Sequence[bool] = ()
+    ) -> list[Completion]:
         """Return the same on every rank, each of which samples its share."""
-        return ranks.map(lambda own: self.sample(*zip(*own, strict=True)), [*zip(prompts, seeds, strict=True)])
+        return ranks.map(lambda own: self.sample(*zip(*own, strict=True)), [*zip_longest(prompts, seeds, unfinished)])
 
     def stream(self: "Sampler[BuiltinEngine]", prompt: Sequence[int], seed: int) -> Iterator[str]:
         """Yield the text of one completion in pieces, each as soon as no later token can change it."""
@@ -76,10 +84,12 @@ class Sampler(Generic[OwnEngine]):
             return False
         return ends_sentence(text := self._text(prompt, tokens, None)) and count_words(text) >= words
 
-    def _text(self, prompt: Sequence[int], tokens: Sequence[int], finish: str | None) -> str:
-        text = self.formatter.decode(tokens[:-1] if finish == "eos" else tokens, after=prompt, special=False)
+    def _text(self, prompt: Sequence[int], tokens: Sequence[int], finish: str | None, goes_on: bool = False) -> str:
+        written = [id_ for id_ in (tokens[:-1] if finish == "eos" else tokens) if id_ not in self._unwritten]
+        text = self.formatter.decode(written, after=prompt)
         end = min((text.index(stop) for stop in self.settings.stop if stop in text), default=None)
-        return text[:end].removeprefix(" ") if self.formatter.format.chat else text[:end]
+        # A space at the start of a turn is the chat format's own.
+        return text[:end].removeprefix(" ") if self.formatter.format.chat and not goes_on else text[:end]
 
     def _settled(self, text: str) -> str:
         """Return `text` without an ending that may yet become a stop string, or is half a character."""
@@ -96,10 +106,10 @@ def builtin_sampler(
     trains: bool = False,
 ) -> Sampler[BuiltinEngine]:
     """Return a sampler over the built-in engine, which explains `readout` and `trains`."""
-    eos_ids = formatter.eos_ids(policy.eos_ids) if settings.stop_at_eos else set()
+    eos_ids = formatter.eos_ids(policy.eos_ids)
     top_p = None if settings.top_p == 1 else settings.top_p  # Or the whole vocabulary would be stored for each token.
-    decoding = Decoding(settings.temperature, settings.top_k, top_p, frozenset(eos_ids))
+    decoding = Decoding(settings.temperature, settings.top_k, top_p, frozenset(eos_ids if settings.stop_at_eos else ()))
     engine = BuiltinEngine(policy, decoding, settings.max_new_tokens, readout, trains)
     if not trains:
         warn_of_failures(policy.fast_paths | engine.fast_paths)
-    return Sampler(engine, formatter, settings)
+    return Sampler(engine, formatter, settings, eos_ids)

@@ -47,7 +47,4 @@ def _write(model: PreTrainedModel | PeftModel, formatter: Formatter, folder: Pat
         model.merge_and_unload().save_pretrained(folder)
     else:
         model.save_pretrained(folder, selected_adapters=["default"], save_embedding_layers=False)
-    if formatter.format.chat and not formatter.tokenizer.chat_template:
-        # Whoever loads this model next, a later stage included, then speaks to it as it was trained.
-        formatter.tokenizer.chat_template = formatter.format.chat_template
-    formatter.tokenizer.save_pretrained(folder)
+    formatter.save_tokenizer(folder)

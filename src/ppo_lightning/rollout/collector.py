@@ -86,7 +86,8 @@ class Collector:
     ) -> Rollout:
         """Return an episode for each prompt. Each `group_size` of them in a row are the same prompt."""
         with stopwatch("sample"):
-            completions = self.sampler.sample_on(self.ranks, [prompt.ids for prompt in prompts], seeds)
+            ids, unfinished = [prompt.ids for prompt in prompts], [prompt.is_unfinished for prompt in prompts]
+            completions = self.sampler.sample_on(self.ranks, ids, seeds, unfinished)
         with stopwatch("reward"), torch.autocast(self.actor_critic.policy.device.type, enabled=False):
             records = [p.record._replace(ids=done.tokens) for p, done in zip(prompts, completions, strict=True)]
             scores = self.reward.score(records, [done.text for done in completions])

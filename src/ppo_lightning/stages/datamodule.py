@@ -13,6 +13,7 @@ from ppo_lightning.config.stages import StageConfig
 from ppo_lightning.data.buffer import ExperienceBuffer
 from ppo_lightning.data.order import Order
 from ppo_lightning.data.readers import rows_of
+from ppo_lightning.data.reading import Reading
 from ppo_lightning.data.source import DataReader
 from ppo_lightning.data.split import Split, read_split
 from ppo_lightning.errors import UserError
@@ -41,6 +42,7 @@ class DataModule(LightningDataModule):
         given = {"data.train": train, "data.val": val}
         self._rows = {key: rows_of(rows, key) for key, rows in given.items() if rows is not None}
         self._is_read = False
+        self.reading = Reading.new()
         self.buffer = ExperienceBuffer()
         self.mix: Split | None = None
 
@@ -49,7 +51,7 @@ class DataModule(LightningDataModule):
             return
         config, module = self.config, self.trainer.lightning_module if self.trainer else None
         reader = (spec := spec_of(config.stage)).reader(config, getattr(module, "source", None))
-        reader.given = self._rows
+        reader.given, reader.reading = self._rows, self.reading
         self.split = read_split(reader, config.seed, config.most_held_out)
         self.formatter = reader.formatter
         self.order = Order(len(self.split.train), config.rows_a_step, config.seed, spec.samples_in_training)
@@ -67,6 +69,7 @@ class DataModule(LightningDataModule):
 
     def _read_mix(self, mix: MixSettings, model: Source) -> Split:
         reader = DataReader.for_exchanges(DataSettings(train=mix.train, max_length=mix.max_length), model)
+        reader.reading = self.reading
         try:
             split = read_split(reader, self.config.seed, self.config.most_held_out)
         except UserError as error:
@@ -91,10 +94,19 @@ class DataModule(LightningDataModule):
 
     def state_dict(self) -> dict[str, Any]:
         mix = self.mix.fingerprint if self.mix else None
-        return {"fingerprint": self.split.fingerprint, "examples": len(self.split.train), "mix": mix}
+        rows = {"fingerprint": self.split.fingerprint, "examples": len(self.split.train), "mix": mix}
+        return rows | self.reading._asdict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if state_dict != self.state_dict() and not self.config.allow_changes:
+        reading, formatter = Reading.of(state_dict), self.formatter
+        is_dated = formatter.format.today is not None or self.mix is not None
+        needs_reading = reading.rules != self.reading.rules or (is_dated and reading != self.reading)
+        self.reading = reading
+        if needs_reading:  # Lightning sets a DataModule up before it opens the checkpoint.
+            self._is_read = False
+            self.setup("fit")
+            formatter.format, self.formatter = self.formatter.format, formatter  # The module holds the first one.
+        if state_dict | reading._asdict() != self.state_dict() and not self.config.allow_changes:
             key = "data.val or data.train" if state_dict["mix"] == self.state_dict()["mix"] else "mix.train"
             raise UserError(
                 f"{key} has other rows than the checkpoint was trained on. Restore them, or set allow_changes=true."

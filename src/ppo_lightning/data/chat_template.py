@@ -1,0 +1,86 @@
+"""Rendering messages through a chat template, with nothing left to the day or to chance."""
+
+import inspect
+import json
+import re
+from collections.abc import Iterable
+from datetime import date
+from functools import cache
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+
+from ppo_lightning.data.conversations import Message, is_unfinished, message
+from ppo_lightning.data.templates import repeatable
+from ppo_lightning.errors import UserError, first_line
+
+DATE_CODES = "aAbBcdefFGHIjmMpSTuUVwWxXyYzZ"
+"""Those of `strftime`."""
+MARK = "\N{SECTION SIGN}\N{PILCROW SIGN}\N{SECTION SIGN}"
+"""Stands in for a reply, to show what the template writes around one."""
+_OPENING_TAG = re.compile(r"\s*(<[^<>\s]+>)\s*")
+
+
+class ChatTemplate:
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, text: str, variables: dict[str, Any], today: str | None
+    ) -> None:
+        self.tokenizer, self.variables = tokenizer, variables
+        self.text = _fixed_clock(today) + text if today else text
+
+    def render(self, messages: list[Message], **how: bool) -> str:
+        try:
+            with repeatable(self.text, messages[:1]):
+                return self.tokenizer.apply_chat_template(
+                    messages, chat_template=self.text, tokenize=False, **self.variables | how
+                )
+        except Exception as error:
+            raise UserError(
+                f"The model's chat template refuses this conversation ({first_line(error)}). "
+                "Mend it, or set data.chat_template=false."
+            ) from None
+
+    def prompt(self, messages: list[Message]) -> str:
+        """Return the text after which the assistant writes a new turn, or goes on with one that has been begun."""
+        if not is_unfinished(messages):
+            return self.render(messages, add_generation_prompt=True)
+        prompt, begun = self.prompt(messages[:-1]), messages[-1]["content"]
+        if unopened(begun, prompt) == begun and begun.strip() in self.render(messages):
+            return self.render(messages, continue_final_message=True)
+        return prompt + unopened(begun, prompt)
+
+    def after_reply(self, messages: list[Message]) -> str | None:
+        """Return what closes the assistant's reply to `messages`, or None if the template writes no reply."""
+        _, mark, closing = self.render([*messages, message("assistant", MARK)]).rpartition(MARK)
+        return closing if mark else None
+
+
+def unread_variables(template: str, names: Iterable[str]) -> list[str]:
+    """Return those of `names` that would not reach `template`, or that it never mentions."""
+    return [name for name in names if name in _own_arguments() or not re.search(rf"\b{re.escape(name)}\b", template)]
+
+
+def survives(text: str, rendered: str) -> bool:
+    """Tell whether all of `text` is in `rendered`, white space aside, which templates tidy."""
+    return text in rendered or "".join(text.split()) in "".join(rendered.split())
+
+
+def unopened(reply: str, prompt: str) -> str:
+    """Return `reply` without an opening tag, such as `<think>`, that `prompt` has already written."""
+    tag = _OPENING_TAG.match(reply)
+    return reply[tag.end() :] if tag and prompt.rstrip().endswith(tag[1]) else reply
+
+
+@cache
+def _own_arguments() -> set[str]:
+    arguments = inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters
+    return {*arguments, "messages"} - {"tools", "documents"}
+
+
+@cache
+def _fixed_clock(today: str) -> str:
+    """Return a macro that takes the place of transformers' `strftime_now`. A template cannot be given a function."""
+    texts = {code: date.fromisoformat(today).strftime(f"%{code}") for code in DATE_CODES}
+    texts |= {f"-{code}": text.lstrip("0 ") or "0" for code, text in texts.items()}
+    replaced = "".join(f" | replace('%{code}', {json.dumps(text)})" for code, text in texts.items())
+    return f"{{% macro strftime_now(format) %}}{{{{ format{replaced} }}}}{{% endmacro %}}\n"

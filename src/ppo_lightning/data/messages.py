@@ -1,0 +1,100 @@
+"""Reading messages, in the ways that people store them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ppo_lightning.config.groups import Roles
+from ppo_lightning.data.conversations import Message, message
+from ppo_lightning.data.rows import Row, first_field, is_blank, plain_name
+
+SPEAKERS = {
+    "user": "user",
+    "human": "user",
+    "prompter": "user",
+    "assistant": "assistant",
+    "gpt": "assistant",
+    "bot": "assistant",
+    "model": "assistant",
+    "system": "system",
+    "tool": "tool",
+}
+SPEAKER_KEYS = ("role", "from", "speaker", "sender")
+CONTENT_KEYS = ("content", "value", "text", "message")
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+"""The fields in which chat templates look for a reasoning model's thoughts."""
+
+
+def read_messages(turns: list[Any], roles: Roles, row: Row) -> list[Message]:
+    """Return messages with `role`, `content` and any further fields. Several in a row from one speaker become one."""
+    speakers = SPEAKERS | {name.lower(): role for role, name in vars(roles).items() if name}
+    messages: list[Message] = []
+    for turn in turns:
+        read = _read_message(turn, speakers, row)
+        if messages and messages[-1]["role"] == read["role"]:
+            read = _joined(messages.pop(), read)
+        messages.append(read)
+    return messages
+
+
+def further_fields(turn: Message) -> dict[str, Any]:
+    return {name: value for name, value in turn.items() if name not in ("role", "content")}
+
+
+def is_trained(turn: Message) -> bool:
+    """In OpenAI's format for fine-tuning, a weight of 0 keeps one of the assistant's turns out of the loss."""
+    return turn["role"] == "assistant" and turn.get("weight") not in (0, "0")
+
+
+def is_parts(value: Any) -> bool:
+    """Tell whether `value` is content in typed parts, such as `[{"type": "text", "text": "Hi"}]`."""
+    first = value[0] if isinstance(value, list) and value else None
+    return first_field(first, "type") is not None and first_field(first, *SPEAKER_KEYS) is None
+
+
+def read_parts(parts: list[Any], row: Row) -> dict[str, str]:
+    """Return the `content` of typed parts and, if any of them are thoughts, their `reasoning_content`."""
+    texts = {"content": ""}
+    for part in parts:
+        kind = first_field(part, "type")
+        name = REASONING_KEYS[0] if kind in REASONING_KEYS else "content"
+        text = part if isinstance(part, str) else first_field(part, "text", "value", "content", *REASONING_KEYS)
+        if text is None and kind == "text":
+            continue
+        is_text = kind is None or name != "content" or "text" in str(kind) or first_field(part, "text") is not None
+        if not (is_text and isinstance(text, str)):
+            raise row.error(
+                f"a message has a part of type {kind or 'unknown'}, and only text is read. Remove the part or the row."
+            )
+        texts[name] = texts.get(name, "") + text
+    return texts
+
+
+def _read_message(turn: Any, speakers: dict[str, str], row: Row) -> Message:
+    if first_field(turn, "tool_calls", "function_call"):
+        raise row.error("a message has tool calls, which are not read. Write them into its content as text.")
+    fields = {name: value for name, value in turn.items() if value is not None} if isinstance(turn, Mapping) else {}
+    speaker, content = _take(fields, SPEAKER_KEYS), _take(fields, CONTENT_KEYS)
+    if not isinstance(speaker, str) or (content is None and fields.keys().isdisjoint(REASONING_KEYS)):
+        raise row.error('a message is not of the form {"role": "user", "content": "text"}. Mend it.')
+    if (role := speakers.get(speaker.strip().lower())) is None:
+        raise row.error(f"who is {speaker!r}? Set data.roles.user and data.roles.assistant to the speakers.")
+    parts = content if isinstance(content, list) else [content if isinstance(content, dict) else _text(content)]
+    further = {name: value for name, value in further_fields(fields).items() if not is_blank(value) and value != []}
+    return message(role, "") | further | read_parts(parts, row)
+
+
+def _text(content: Any) -> str:
+    return "" if content is None or content != content else str(content)
+
+
+def _take(fields: dict[str, Any], names: tuple[str, ...]) -> Any:
+    """Remove the first of `names` that `fields` has, in any letter case, and return its value."""
+    own = {plain_name(name): name for name in reversed(fields)}
+    return next((fields.pop(name if name in fields else own[name]) for name in names if name in own), None)
+
+
+def _joined(first: Message, second: Message) -> Message:
+    """Return one turn for two messages. It is trained only if both would be."""
+    texts = {key: f"{first[key]}\n{second[key]}" for key in {"content", *REASONING_KEYS} & {*first} & {*second}}
+    is_left_out = first["role"] == "assistant" and not is_trained(second)
+    return second | first | texts | ({"weight": 0} if is_left_out else {})
