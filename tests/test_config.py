@@ -1,6 +1,7 @@
 """Settings that do nothing, and those that may change when a run is resumed."""
 
 from dataclasses import asdict
+from fnmatch import fnmatchcase
 
 import pytest
 
@@ -43,7 +44,13 @@ def test_key_that_an_old_checkpoint_lacks_counts_as_its_old_value():
 def test_every_key_added_since_the_first_release_has_an_old_value_or_is_free_to_change(stage):
     settings = flatten(asdict(STAGE_CONFIGS[stage]()))
     for key in settings.keys() - released_keys(stage) - {"stage"}:
-        assert key in ADDED_KEYS or not algorithm_changes({key: "before"}, {key: "now"}), key
+        is_listed = any(fnmatchcase(key, pattern) for pattern in ADDED_KEYS)
+        assert is_listed or not algorithm_changes({key: "before"}, {key: "now"}), key
+
+
+def test_entry_that_a_mapping_has_gained_is_a_change():
+    before, now = ({"data": {"score_map": scores}} for scores in ({"bad": 0}, {"bad": 0, "good": 1}))
+    assert algorithm_changes(before, now) == ["data.score_map.good=1 (was null)"]
 
 
 @pytest.mark.parametrize(

@@ -137,7 +137,7 @@ def test_text_stays_text_and_no_secret_reaches_the_run(command, ppo_job, monkeyp
     text = "=1+1 ${oc.env:HF_TOKEN} {{ 7*7 }} [red]<b>\x1b[2J </s>"
     Path("odd.txt").write_text(text)
     result = command("train", *ppo_job, "data.train=odd.txt", "logger=csv", "max_steps=1", "output_dir=run")
-    assert "1 spell out a special token" in result.err and "\x1b" not in result.out + result.err
+    assert "1 have the text </s>" in result.err and "\x1b" not in result.out + result.err
     assert read_jsonl("run/samples.jsonl")[0]["prompt"] == text
     shown = EventAccumulator("run/tensorboard").Reload().Tensors("samples/train/text_summary")[0]
     lines = shown.tensor_proto.string_val[0].decode().split("\n")

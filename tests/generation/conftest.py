@@ -7,7 +7,10 @@ import pytest
 
 
 class Server(ThreadingHTTPServer):
-    """An OpenAI-compatible server. `answer` turns a request into a reply, an HTTP status, or a number of seconds."""
+    """An OpenAI-compatible server.
+
+    `answer` turns a request into a reply, an HTTP status, a status with its body, or a number of seconds to hang.
+    """
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
@@ -30,13 +33,16 @@ class Handler(BaseHTTPRequestHandler):
         if isinstance(answer, float):
             time.sleep(answer)
             return
-        failed = isinstance(answer, int)
-        refusal = {"error": {"message": f"no, {self.headers['Authorization']}"}}
-        self.send_response(answer if failed else 200)
+        if isinstance(answer, int):
+            answer = answer, {"error": {"message": f"no, {self.headers['Authorization']}"}}
+        status, body = (
+            (200, {"choices": [{"message": {"content": answer}}]}) if not isinstance(answer, tuple) else answer
+        )
+        self.send_response(status)
         self.send_header("Content-Type", "application/json")
         self.send_header("retry-after-ms", "1")
         self.end_headers()
-        self.wfile.write(json.dumps(refusal if failed else {"choices": [{"message": {"content": answer}}]}).encode())
+        self.wfile.write(json.dumps(body).encode())
 
     def log_message(self, *_):
         pass

@@ -165,7 +165,7 @@ def test_row_that_the_server_refuses_stays_unscored_unless_it_refuses_all(comman
     server.answer = lambda request: 400
     assert "Error code: 400" in command("label", *job, fails=True).err
     server.answer = lambda request: 413 if said(request) == "0" else said(request)
-    assert "1 refused" in command("label", *job).err
+    assert "1 of 6 requests got no reply" in command("label", *job).err
     assert [row["score"] for row in read_jsonl("rows_labelled.jsonl")][:3] == [None, 1, 2]
 
 

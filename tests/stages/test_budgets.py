@@ -61,7 +61,8 @@ def test_ppo_that_runs_out_of_memory_halves_a_budget_and_ends_with_the_same_weig
     model, prompts, where, device, notes
 ):
     mix = {"train": write_jsonl(Path("mix.jsonl"), [{"text": "the film was good"}]), "batch_size": 1}
-    roomy, tight = (ppo_module(model("llama"), prompts, optim={"lr": 1e-3}, mix=mix) for _ in range(2))
+    # With some seeds a draw lies so near the border of two tokens that rounding decides it.
+    roomy, tight = (ppo_module(model("llama"), prompts, optim={"lr": 1e-3}, mix=mix, seed=1) for _ in range(2))
     first, second = fit(roomy, 3), fit(tight, 3, callbacks=[device])
     assert device.failures and notes.text.count("Memory ran out") == device.failures
     assert f"Memory ran out in {where}, which is repeated with hardware.max_tokens=" in notes.text

@@ -35,14 +35,13 @@ BEYOND_ROWS = tuple(
     for key in (
         "val",
         "val_size",
-        "chat_template",
         "max_length",
         "min_prompt_tokens",
         "max_prompt_tokens",
         "every_turn",
     )
 )
-"""The settings of `data` that do not concern the reading of rows."""
+"""The settings of `data` that concern neither the reading of rows nor the chat template."""
 
 Values = dict[str, Any]
 T = TypeVar("T")

@@ -2,7 +2,6 @@
 
 import logging
 from dataclasses import replace
-from itertools import islice
 
 from ppo_lightning.commands.app import BEYOND_ROWS, Values, parse_tool, run_command
 from ppo_lightning.commands.outputs import journal_for, new_data_file
@@ -10,9 +9,10 @@ from ppo_lightning.config.commands import DialoguesConfig
 from ppo_lightning.config.groups import EndpointSettings, ModelSettings
 from ppo_lightning.data.conversations import as_messages
 from ppo_lightning.data.layouts import Layout
-from ppo_lightning.data.readers import read_rows
+from ppo_lightning.data.selection import selected_rows
 from ppo_lightning.errors import UserError
 from ppo_lightning.files import write_rows
+from ppo_lightning.generation.dialogues import Dialogues, Opening
 from ppo_lightning.terminal import printable, stdout
 
 log = logging.getLogger(__name__)
@@ -26,17 +26,18 @@ def _dialogues(values: Values, given: list[str]) -> None:
     is_remote = bool(
         values["endpoint"]["url"] and (values["person"]["endpoint"]["url"] or not values["person"]["name"])
     )
-    config = parse_tool(DialoguesConfig, values, given, unused=(*BEYOND_ROWS, *["hardware"] * is_remote))
+    config = parse_tool(
+        DialoguesConfig, values, given, unused=(*BEYOND_ROWS, "data.score_map", *["hardware"] * is_remote)
+    )
     if config.person.name is None and config.person.endpoint != EndpointSettings():
         raise UserError("person.endpoint needs the name of a model there. Set person.name.")
     output, openings = new_data_file(config.output, None, "dialogues"), _openings(config)
 
     from ppo_lightning.commands.devices import inference_placement
-    from ppo_lightning.generation.dialogues import Dialogues
     from ppo_lightning.generation.local import open_chat_client
 
     how = config.sampling, inference_placement(config.model, config.hardware)
-    person = assistant = open_chat_client(config.model, config.endpoint, *how)
+    person = assistant = open_chat_client(config.model, config.endpoint, *how, data=config.data)
     if name := config.person.name:
         if config.endpoint.url and not config.person.endpoint.url:
             log.info("The person, %s, is loaded here. To ask a server for it, set person.endpoint.url.", name)
@@ -50,12 +51,16 @@ def _dialogues(values: Values, given: list[str]) -> None:
     stdout.print(printable(f"Wrote {len(rows):,} turns of {config.dialogues:,} dialogues to {output}"))
 
 
-def _openings(config: DialoguesConfig) -> list[str]:
+def _openings(config: DialoguesConfig) -> list[Opening]:
     if not config.data.train:
+        if config.data.filter:
+            raise UserError("data.filter chooses among openings, and there are none. Set data.train.")
         return []
-    layout = Layout(config.data)
-    rows = islice(read_rows(config.data.train, "data.train", layout.known, config.data.subset), config.dialogues)
-    turns = (as_messages(layout.prompt(row).prompt) for row in rows)
-    if not (openings := [turn["content"] for own in turns for turn in own[-1:] if turn["content"].strip()]):
+    layout, openings = Layout(config.data), []
+    _, rows = selected_rows(config.data, layout)
+    for row in rows[: config.dialogues]:
+        last_turn = as_messages(layout.prompt(row).prompt)[-1:]
+        openings += [Opening(turn["content"], layout.variables(row)) for turn in last_turn if turn["content"].strip()]
+    if not openings:
         raise UserError(f"data.train={config.data.train} has no prompt. Give a file of openings, or none.")
     return openings

@@ -5,8 +5,8 @@ from ppo_lightning.commands.outputs import journal_for, new_data_file
 from ppo_lightning.config.commands import LabelConfig
 from ppo_lightning.data.chat_logs import is_message
 from ppo_lightning.data.layouts import Layout, Record
-from ppo_lightning.data.readers import read_rows
 from ppo_lightning.data.rows import Row
+from ppo_lightning.data.selection import selected_rows
 from ppo_lightning.errors import UserError
 from ppo_lightning.files import write_rows
 from ppo_lightning.terminal import printable, stdout
@@ -22,27 +22,29 @@ def _label(values: Values, given: list[str]) -> None:
     if not config.data.train:
         raise UserError("data.train is not set. Give the file whose rows need scores.")
     output, layout = new_data_file(config.output, config.data.train, "labelled"), Layout(config.data)
-    rows = list(read_rows(config.data.train, "data.train", layout.known, config.data.subset))
-    unscored = [record for row in rows if (record := _record(row, layout)).score is None]
+    rows, selected = selected_rows(config.data, layout)
+    unscored = [record for row in selected if (record := _record(row, layout)).score is None]
 
     from ppo_lightning.commands.devices import inference_placement
     from ppo_lightning.generation.local import open_chat_client
     from ppo_lightning.rewards.grading import Grader
 
     placement = inference_placement(config.model, config.hardware)
-    judge = open_chat_client(config.model, config.endpoint, config.sampling, placement)
+    judge = open_chat_client(config.model, config.endpoint, config.sampling, placement, data=config.data)
     with journal_for(output) as journal:
         grades = Grader(judge, config.rubric).grade(unscored, journal, config.seed)
         for record, grade in zip(unscored, grades, strict=True):
-            record.row.fields.pop("judge_reply", None)
-            scored = {"judge_reply": grade.reply} if grade.score is None else {"scored_by": judge.name}
+            for earlier_try in ("judge_reply", "judge_failure"):
+                record.row.fields.pop(earlier_try, None)
+            why_not = {"judge_failure": grade.failure} if grade.failure else {"judge_reply": grade.reply}
+            scored = why_not if grade.score is None else {"scored_by": judge.name}
             record.row.fields.update({layout.score_column(record.row) or "score": grade.score, **scored})
         write_rows(output, (row.fields for row in rows))
     unparsed = sum(grade.score is None for grade in grades)
     stdout.print(
         printable(
-            f"Wrote {len(rows):,} rows to {output}: {len(rows) - len(grades):,} had a score, {judge.name} scored "
-            f"{len(grades) - unparsed:,}, and {unparsed:,} stay unscored because its reply held no clear score"
+            f"Wrote {len(rows):,} rows to {output}: {len(selected) - len(grades):,} had a score, {judge.name} scored "
+            f"{len(grades) - unparsed:,}, and {unparsed:,} stay unscored because it gave no clear score"
         )
     )
 
@@ -57,4 +59,4 @@ def _record(row: Row, layout: Layout) -> Record:
     record = layout.preference(row) if layout.has_score(row) else layout.exchange(row)
     if record.score is None and "." in (column := layout.score_column(row) or "") and column not in row.fields:
         raise row.error(f"a score cannot be written into the nested {column}. Set data.columns.score to a plain name.")
-    return record
+    return record._replace(variables=layout.variables(row))

@@ -14,26 +14,42 @@ _FREE_TO_CHANGE = (
     "model.trust_remote_code",
     "data.train",
     "data.val",
+    "data.chat_template",
     "critic.name",
     "mix.train",
     "sft.samples",
     "reward_errors.*",
+    "reward.*workers",
     "optim.max_skipped",
 )
 
-ADDED_KEYS: dict[str, Any] = {"sampling.top_k": None, "sampling.top_p": None}
-"""Settings of the algorithm that an earlier release lacked, each with the value that does what that release did."""
+ADDED_KEYS: dict[str, Any] = {
+    "sampling.top_k": None,
+    "sampling.top_p": None,
+    "data.filter": None,
+    "data.score_map": None,
+    "data.chat_template_kwargs": None,
+    "data.columns.conversation": None,
+    "reward.*any_of": False,
+    "reward.*input": "auto",
+}
+"""Patterns for the settings that an earlier release lacked, each with the value that does what that release did."""
 
 
 def algorithm_changes(saved: Mapping[str, Any], settings: Mapping[str, Any]) -> list[str]:
     """Return the settings that would train differently from the `saved` ones."""
     before, now = flatten(saved), flatten(settings)
-    before |= {key: value for key, value in ADDED_KEYS.items() if key in now and key not in before}
+    before |= {key: _value_before_it_existed(key) for key in now if key not in before}
     return [
         f"{key}={_shown(now.get(key))} (was {_shown(value)})"
         for key, value in before.items()
         if now.get(key) != value and not any(fnmatchcase(key, pattern) for pattern in _FREE_TO_CHANGE)
     ]
+
+
+def _value_before_it_existed(key: str) -> Any:
+    """An entry that a mapping such as `data.score_map` has gained was null."""
+    return next((value for pattern, value in ADDED_KEYS.items() if fnmatchcase(key, pattern)), None)
 
 
 def _shown(value: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from ppo_lightning.config.base import Count, Natural, NonNegative, Positive, settings
-from ppo_lightning.config.groups import EndpointSettings, Quantization, Rubric, Strings
+from ppo_lightning.config.groups import EndpointSettings, Quantization, Rubric, Strings, Variables
 
 
 @settings
@@ -181,7 +181,9 @@ class JudgeReward(ModelTerm):
     endpoint: EndpointSettings = field(default_factory=EndpointSettings)
     rubric: Rubric = field(default_factory=Rubric)
     max_new_tokens: Count = 32
-    """The judge's longest reply."""
+    """The judge's longest reply, its reasoning included."""
+    chat_template_kwargs: Variables = None
+    """Variables for the judge's chat template, such as `enable_thinking`."""
     unparsed_score: float | None = None
     """For a reply that holds no clear score. `null` stops the run."""
 

@@ -50,6 +50,8 @@ class Record(NamedTuple):
     """Of a sampled completion, for a user's function that asks for them."""
     reply_fields: Mapping[str, Any] = {}
     """The further fields of the message that held the completion, such as its reasoning."""
+    variables: Mapping[str, Any] = {}
+    """The row's own variables for a chat template."""
     others: "Sequence[Record]" = ()
     """The further records of a row that lists several answers."""
     notes: tuple[str, ...] = ()

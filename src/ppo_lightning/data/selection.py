@@ -1,13 +1,19 @@
 """Which rows of a source are used. One that is left out is counted, and a source of which none can be is refused."""
 
+import logging
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
 from typing import TypeVar
 
+from ppo_lightning.config.groups import DataSettings
 from ppo_lightning.data.account import Account
+from ppo_lightning.data.layouts import Layout
+from ppo_lightning.data.readers import read_rows
 from ppo_lightning.data.rows import Incomplete, Row
 from ppo_lightning.data.templates import RowFilter
 from ppo_lightning.errors import UserError
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -31,6 +37,16 @@ def filtered(rows: Iterable[Row], expression: str | None, account: Account) -> I
             account.dropped.add(reason, row.where)
     if account.read and not kept:
         raise UserError(f"{account}\ndata.filter={expression} keeps no row. Mend it.")
+
+
+def selected_rows(data: DataSettings, layout: Layout) -> tuple[list[Row], list[Row]]:
+    """Return all rows of `data.train`, and those that `data.filter` keeps. What is left out is logged."""
+    assert data.train is not None
+    rows, account = list(read_rows(data.train, "data.train", layout.known, data.subset)), Account(data.train)
+    kept = list(filtered(rows, data.filter, account))
+    for line in account.dropped.lines("rows are passed over, with"):
+        log.info("%s", line)
+    return rows, kept
 
 
 def completed(rows: Iterable[Row], read: Callable[[Row], T]) -> Iterator[tuple[Row, T | Incomplete]]:

@@ -152,7 +152,7 @@ class DataReader:
         variables, is_chat = self.layout.variables(record.row), self.formatter.is_chat(record.prompt)
         for name in unread_variables(self.formatter.format.chat_template if is_chat else "", variables):
             record = record.noting(f"{name} in chat_template_kwargs, which no chat template reads")
-        return record, self.formatter.with_variables(variables)
+        return record._replace(variables=variables), self.formatter.with_variables(variables)
 
     def _examples(self, record: Record, formatter: Formatter) -> list[Example[Any]]:
         """Return the examples of a row's records. It is `Dropped` if they all are, for the last one's reason."""

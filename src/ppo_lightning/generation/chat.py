@@ -1,11 +1,11 @@
 """What a local model and an endpoint have in common, and the record that spares asking either twice."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from threading import Lock
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
@@ -20,6 +20,14 @@ class ChatRequest(NamedTuple):
     seed: int
     where: str
     """For messages."""
+    variables: Mapping[str, Any] = {}
+    """For the chat template, over the client's own."""
+
+
+class Reply(NamedTuple):
+    text: str
+    failure: str = ""
+    """Why there is no text, if the model gave none."""
 
 
 class Journal:
@@ -43,17 +51,14 @@ class Journal:
 
 
 class ChatClient:
-    def __init__(self, name: str, sampling: SamplingSettings) -> None:
-        self.name, self.sampling = name, sampling
+    def __init__(self, name: str, sampling: SamplingSettings, variables: Mapping[str, Any]) -> None:
+        self.name, self.sampling, self.variables = name, sampling, variables
 
-    def replies(self, requests: Sequence[ChatRequest], journal: Journal | None = None) -> list[str]:
-        """Return a reply to each request, asking only for those that `journal` lacks."""
-        # Without the settings that are unset, a journal from before they existed has the same keys.
-        settings = {
-            key: x for key, x in asdict(self.sampling).items() if x is not None or key not in ("top_k", "top_p")
-        }
-        book, sampling = journal or Journal(), str(settings)
-        keys = [derive_seed(self.name, sampling, str(request.messages), request.seed) for request in requests]
+    def replies(self, requests: Sequence[ChatRequest], journal: Journal | None = None) -> list[Reply]:
+        """Return a reply to each request, asking only for those that `journal` lacks. It keeps no failure."""
+        book = journal or Journal()
+        requests = [request._replace(variables={**self.variables, **request.variables}) for request in requests]
+        keys = [self._key(request) for request in requests]
         wanted = {key: request for key, request in zip(keys, requests, strict=True) if key not in book.replies}
         with tqdm(total=len(wanted), unit=" replies", delay=2, leave=False, disable=journal is None) as bar:
 
@@ -61,9 +66,17 @@ class ChatClient:
                 book.add(key, reply.strip())
                 bar.update()
 
-            self.ask(wanted, keep)
-        return [book.replies[key] for key in keys]
+            failures = self.ask(wanted, keep)
+        return [Reply("", failures[key]) if key in failures else Reply(book.replies[key]) for key in keys]
 
-    def ask(self, requests: dict[int, ChatRequest], keep: Callable[[int, str], None]) -> None:
-        """Hand each reply to `keep`, under its request's key, as soon as it is there."""
+    def ask(self, requests: dict[int, ChatRequest], keep: Callable[[int, str], None]) -> dict[int, str]:
+        """Hand each reply to `keep`, under its request's key, as soon as it is there. Return why the others failed."""
         raise NotImplementedError
+
+    def _key(self, request: ChatRequest) -> int:
+        """Without the settings that are unset, a journal from before they existed has the same keys."""
+        sampling = {
+            key: x for key, x in asdict(self.sampling).items() if x is not None or key not in ("top_k", "top_p")
+        }
+        variables = [str(request.variables)] if request.variables else []
+        return derive_seed(self.name, str(sampling), str(request.messages), request.seed, *variables)

@@ -2,7 +2,8 @@
 
 import logging
 from dataclasses import dataclass, field
-from typing import Any
+from itertools import cycle, islice
+from typing import Any, NamedTuple
 
 from ppo_lightning.config.commands import DialoguesConfig
 from ppo_lightning.data.conversations import Message, message
@@ -15,6 +16,12 @@ GREETING = "Hello! What would you like to talk about?"
 """What the person answers first, since chat templates want the other side to begin."""
 
 
+class Opening(NamedTuple):
+    text: str
+    variables: dict[str, Any]
+    """For the assistant's chat template."""
+
+
 @dataclass
 class Dialogues:
     config: DialoguesConfig
@@ -24,20 +31,24 @@ class Dialogues:
     texts: list[list[str]] = field(default_factory=list)
     """Of each dialogue: the person's message, the assistant's, the person's and so on."""
 
-    def hold(self, openings: list[str]) -> list[dict[str, Any]]:
+    def hold(self, openings: list[Opening]) -> list[dict[str, Any]]:
         """Return a row for each of the assistant's turns. An empty reply ends its dialogue."""
-        self.texts = [[openings[n % len(openings)]] if openings else [] for n in range(self.config.dialogues)]
+        starts = list(islice(cycle(openings or [Opening("", {})]), self.config.dialogues))
+        self.texts = [[start.text] if openings else [] for start in starts]
         for place in range(bool(openings), 2 * self.config.turns):
             going = {number: texts for number, texts in enumerate(self.texts) if len(texts) == place}
             client, view = (self.assistant, self._assistants_view) if place % 2 else (self.person, self._persons_view)
             requests = [
                 ChatRequest(
-                    view(texts), derive_seed(self.config.seed, "dialogue", number, place), f"dialogue {number + 1}"
+                    view(texts),
+                    derive_seed(self.config.seed, "dialogue", number, place),
+                    f"dialogue {number + 1}",
+                    starts[number].variables if place % 2 else {},
                 )
                 for number, texts in going.items()
             ]
             for texts, reply in zip(going.values(), client.replies(requests, self.journal), strict=True):
-                texts += [reply] if reply else []
+                texts += [reply.text] if reply.text else []
         if short := sum(len(texts) < 2 * self.config.turns for texts in self.texts):
             log.warning("%d of %d dialogues ended early, at an empty reply.", short, len(self.texts))
         return [self._row(number, turn) for number, texts in enumerate(self.texts) for turn in range(len(texts) // 2)]

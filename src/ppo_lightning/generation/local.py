@@ -21,18 +21,19 @@ log = logging.getLogger(__name__)
 
 class LocalModel(ChatClient):
     def __init__(self, name: str, sampler: Sampler[BuiltinEngine]) -> None:
-        super().__init__(name, sampler.settings)
+        super().__init__(name, sampler.settings, sampler.formatter.format.variables)
         self.sampler, self._has_truncated = sampler, False
 
-    def ask(self, requests: dict[int, ChatRequest], keep: Callable[[int, str], None]) -> None:
+    def ask(self, requests: dict[int, ChatRequest], keep: Callable[[int, str], None]) -> dict[int, str]:
         keys, size = list(requests), self.sampler.engine.requests_at_once
         for batch in (keys[start : start + size] for start in range(0, len(keys), size)):
             prompts, seeds = [self._ids(requests[key]) for key in batch], [requests[key].seed for key in batch]
             for key, completion in zip(batch, self.sampler.sample(prompts, seeds), strict=True):
                 keep(key, completion.text)
+        return {}
 
     def _ids(self, request: ChatRequest) -> list[int]:
-        ids, truncated = self.sampler.formatter.prompt_ids(request.messages)
+        ids, truncated = self.sampler.formatter.with_variables(request.variables).prompt_ids(request.messages)
         if truncated and not self._has_truncated:
             log.warning(
                 "%s: too long for %s, so its start is cut, as that of any later one will be.", request.where, self.name
@@ -50,17 +51,20 @@ def open_chat_client(
     data: DataSettings | None = None,
 ) -> ChatClient:
     """Return the model of that name at the endpoint or, if that has no URL, loaded here."""
+    data = data or DataSettings()
     if endpoint.url:
+        if data.chat_template != "auto":
+            raise UserError("With endpoint.url, the server applies its own chat template. Remove data.chat_template.")
         if model != ModelSettings(name=model.name):
             raise UserError(
                 f"With endpoint.url, the server loads the model. Of {group}'s settings, give only the name."
             )
-        return Endpoint(model.name, endpoint, sampling)
+        return Endpoint(model.name, endpoint, sampling, data.chat_template_kwargs or {})
     if endpoint != EndpointSettings():
         raise UserError("The endpoint's settings do nothing without its address. Set endpoint.url.")
     source = locate_model(model, group)
     placement = placement.for_reward(source, model.quantization)
-    return LocalModel(model.name, chat_sampler(source, placement, sampling, data or DataSettings()))
+    return LocalModel(model.name, chat_sampler(source, placement, sampling, data))
 
 
 def chat_sampler(

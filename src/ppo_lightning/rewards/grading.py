@@ -32,6 +32,8 @@ _THOUGHTS = re.compile(r"(?s)\A.*</think>|<think>.*")
 class Grade(NamedTuple):
     score: float | None
     reply: str
+    failure: str = ""
+    """Why the judge gave no reply."""
 
 
 class Grader:
@@ -41,9 +43,10 @@ class Grader:
 
     def grade(self, records: Sequence[Record], journal: Journal | None = None, seed: int = 0) -> list[Grade]:
         requests = [
-            ChatRequest([message("user", self._question(record))], seed, record.row.where) for record in records
+            ChatRequest([message("user", self._question(record))], seed, record.row.where, record.variables)
+            for record in records
         ]
-        return [Grade(score_in(reply, self.rubric), reply) for reply in self.judge.replies(requests, journal)]
+        return [Grade(score_in(reply.text, self.rubric), *reply) for reply in self.judge.replies(requests, journal)]
 
     def _question(self, record: Record) -> str:
         scale = {"low": f"{self.rubric.low:g}", "high": f"{self.rubric.high:g}"}

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ppo_lightning.config.groups import ModelSettings, SamplingSettings
+from ppo_lightning.config.groups import DataSettings, ModelSettings, SamplingSettings
 from ppo_lightning.config.rewards import JudgeReward
 from ppo_lightning.data.layouts import Record
 from ppo_lightning.generation.local import open_chat_client
@@ -26,17 +26,22 @@ class Judge(RewardTerm[JudgeReward]):
         sampling = SamplingSettings(max_new_tokens=settings.max_new_tokens, temperature=0)
         # The judge's KV cache is not in the run's plan, so it gets a small budget of its own.
         budget = replace(placement.budget, max_rows=min(placement.budget.max_rows, ROWS_AT_ONCE))
-        client = open_chat_client(model, settings.endpoint, sampling, replace(placement, budget=budget), "reward")
+        data = DataSettings(chat_template_kwargs=settings.chat_template_kwargs)
+        client = open_chat_client(model, settings.endpoint, sampling, replace(placement, budget=budget), "reward", data)
         self.grader = Grader(client, settings.rubric)
 
     def __call__(self, records: Sequence[Record]) -> list[float | None]:
-        grades, stand_in = self.grader.grade(records), self.settings.unparsed_score
+        # A row's variables are meant for the policy's chat template.
+        grades = self.grader.grade([record._replace(variables={}) for record in records])
+        stand_in = self.settings.unparsed_score
         if unparsed := [(record, grade) for record, grade in zip(records, grades, strict=True) if grade.score is None]:
             record, grade = unparsed[0]
             if stand_in is None:
                 raise record.row.error(
-                    f"the judge's reply {grade.reply!r} holds no clear score. "
-                    "Use a stronger judge or a plainer rubric.template, or set reward.unparsed_score."
+                    grade.failure
+                    or f"the judge's reply {grade.reply!r} holds no clear score. If it was cut short, raise "
+                    "reward.max_new_tokens. Else use a stronger judge or a plainer rubric.template, "
+                    "or set reward.unparsed_score."
                 )
             log.warning(
                 "%d of the judge's %d replies held no clear score, and got %g.", len(unparsed), len(grades), stand_in

@@ -16,7 +16,7 @@ from torchmetrics import Metric
 
 from ppo_lightning.config.changes import algorithm_changes
 from ppo_lightning.config.stages import FORMAT_VERSION, StageConfig
-from ppo_lightning.data.formatter import Formatter
+from ppo_lightning.data.formatter import Formatter, TextFormat
 from ppo_lightning.errors import UserError
 from ppo_lightning.fast_paths import FastPaths, describe
 from ppo_lightning.kernels.allocator import keep_freed_memory
@@ -166,7 +166,8 @@ class Stage(LightningModule, Generic[Config]):
         log.info("%s\nBudgets: %s%s", describe(paths), budget, limit)
 
     def on_train_start(self) -> None:
-        if len({*self.ranks.gather((self.global_step, self.data.split.fingerprint, self.fingerprint))}) > 1:
+        seen = self.global_step, self.data.split.fingerprint, self.fingerprint, self.formatter.format.chat_template
+        if len({*self.ranks.gather(seen)}) > 1:
             raise UserError("The ranks see different data, weights or checkpoints. Put them on a shared file system.")
         if self.placement.device.type == "cpu" and self.placement.kernels:
             keep_freed_memory()
@@ -217,6 +218,11 @@ class Stage(LightningModule, Generic[Config]):
         changes = algorithm_changes(checkpoint["config"], self.settings())
         if checkpoint["fingerprint"] != self.fingerprint:
             changes.append(f"the frozen weights of model.name={self.config.model.name}")
+        saved_format, text_format = TextFormat(**checkpoint["text_format"]), self.formatter.format
+        if (saved_format.chat, saved_format.chat_template) != (text_format.chat, text_format.chat_template):
+            changes.append(
+                f"the chat template, or whether it is used (data.chat_template={self.config.data.chat_template})"
+            )
         if changes and not self.config.allow_changes:
             raise UserError(
                 f"These differ from the checkpoint: {'; '.join(changes)}. "

@@ -1,0 +1,85 @@
+"""Replies and refusals as OpenAI, OpenRouter and vLLM document them, and what reaches a chat template."""
+
+from pathlib import Path
+
+import pytest
+
+from tests.helpers import read_jsonl, write_jsonl
+
+CUT = 200, {"choices": [{"finish_reason": "length", "message": {"content": None, "reasoning": "Let me think"}}]}
+DECLINED = 200, {"choices": [{"finish_reason": "stop", "message": {"content": None, "refusal": "I cannot"}}]}
+FILTERED = 200, {"choices": [{"finish_reason": "content_filter", "message": {"content": ""}}]}
+OVERLOADED = {"code": 502, "message": "Provider is overloaded"}
+
+
+def said(request):
+    return request["messages"][-1]["content"]
+
+
+def labelled(column):
+    return [row.get(column) for row in read_jsonl("rows_labelled.jsonl")]
+
+
+@pytest.fixture
+def job(server):
+    write_jsonl(Path("rows.jsonl"), [{"prompt": "say it", "completion": str(n), "n": n} for n in range(3)])
+    return "data.train=rows.jsonl", "model.name=judge", f"endpoint.url={server.url}", "rubric.template='{{completion}}'"
+
+
+@pytest.mark.parametrize(
+    ("answer", "reason"), [(CUT, "Raise max_new_tokens"), (DECLINED, "I cannot"), (FILTERED, "content filter")]
+)
+def test_reply_without_an_answer_is_recorded_with_its_reason(command, server, job, answer, reason):
+    server.answer = lambda request: answer
+    assert reason in command("label", *job, fails=True).err
+    server.answer = lambda request: answer if said(request) == "1" else said(request)
+    assert "1 of 3 requests got no reply" in command("label", *job).err
+    assert labelled("score") == [0, None, 2] and reason in labelled("judge_failure")[1]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [{"error": OVERLOADED}, {"choices": [{"finish_reason": "error", "error": OVERLOADED, "message": {"content": ""}}]}],
+)
+def test_error_under_status_200_is_retried_and_never_kept_as_a_reply(command, server, job, body):
+    server.answer = lambda request: (200, body)
+    assert "Provider is overloaded" in command("label", *job, "endpoint.retries=0", fails=True).err
+    failing = {"0", "1", "2"}
+    server.answer = lambda request: failing.remove(said(request)) or (200, body) if said(request) in failing else "4"
+    command("label", *job, "endpoint.retries=1")
+    assert labelled("score") == [4, 4, 4] and not failing
+
+
+def test_reasoning_model_gets_the_arguments_that_it_takes(command, server, job):
+    def answer(request):
+        if "max_tokens" in request:
+            message = "Unsupported parameter: 'max_tokens'. Use 'max_completion_tokens' instead."
+            return 400, {"error": {"message": message, "param": "max_tokens", "code": "unsupported_parameter"}}
+        if request.get("temperature", 1) != 1:
+            return 400, {"error": {"message": "Only 1 is supported.", "param": "temperature"}}
+        return said(request)
+
+    server.answer = answer
+    assert "refuses a temperature of 0" in command("label", *job, "sampling.max_new_tokens=900").err
+    assert labelled("score") == [0, 1, 2] and server.requests[-1]["max_completion_tokens"] == 900
+
+
+def test_label_scores_the_rows_that_the_filter_keeps_and_writes_them_all(command, server, job):
+    assert "1 rows are passed over" in command("label", *job, "data.filter='n > 0'").err
+    assert labelled("score") == [None, 3, 3] and len(server.requests) == 2
+
+
+@pytest.mark.parametrize("tool", [["label"], ["dialogues", "dialogues=2", "turns=1"]], ids=lambda tool: tool[0])
+def test_variables_of_the_command_and_of_a_row_reach_the_server(command, server, job, tool):
+    rows = [{"prompt": "a", "completion": "1"}, {"prompt": "b", "completion": "2", "chat_template_kwargs": {"x": 1}}]
+    write_jsonl(Path("rows.jsonl"), rows)
+    command(*tool, *job[:3], "endpoint.concurrency=1", "data.chat_template_kwargs.enable_thinking=false")
+    sent = [request["chat_template_kwargs"] for request in server.requests]
+    assert sent == [{"enable_thinking": False}, {"enable_thinking": False, "x": 1}]
+
+
+def test_variables_reach_the_template_of_a_judge_that_is_loaded_here(command, model):
+    Path("judge.jinja").write_text("{{ raise_exception('told ' ~ mood ~ x) if x }}{{ messages[0].content }}")
+    write_jsonl(Path("rows.jsonl"), [{"prompt": "a", "completion": "1", "chat_template_kwargs": {"x": 7}}])
+    job = f"model.name={model()}", "data.train=rows.jsonl", "data.chat_template=judge.jinja"
+    assert "told calm7" in command("label", *job, "data.chat_template_kwargs.mood=calm", fails=True).err
