@@ -1,6 +1,7 @@
 import functools
 import importlib
 import sys
+from threading import Thread
 
 import huggingface_hub
 import pytest
@@ -9,6 +10,7 @@ from hypothesis import settings
 
 from tests import tiny
 from tests.helpers import RAGGED, REWARDS, Result, write_jsonl
+from tests.server import Server
 
 THREADS = torch.get_num_threads()
 
@@ -82,3 +84,13 @@ def ppo_job(model, prompts):
         "ppo.rollout_size=4",
         "sampling.max_new_tokens=5",
     ]
+
+
+@pytest.fixture
+def server(monkeypatch):
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    monkeypatch.setenv("OPENAI_API_KEY", "not-a-real-key")
+    with Server() as server:
+        Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()

@@ -127,7 +127,7 @@ def fit(module, steps, precision="32-true", callbacks=(), ckpt_path=None, **opti
     return recorder
 
 
-def ppo_module(model, data, reward=variety, **settings):
+def ppo_module(model, data, reward=variety, /, **settings):
     groups = {
         "model": {"name": model},
         "data": {"train": data},

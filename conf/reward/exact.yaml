@@ -1,4 +1,5 @@
 kind: exact
 column: null
+any_of: false
 ignore_case: true
 weight: 1.0

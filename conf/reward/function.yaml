@@ -1,3 +1,5 @@
 kind: function
 function: null
+column: null
+workers: null
 weight: 1.0

@@ -11,6 +11,7 @@ rubric:
   low: 0.0
   high: 5.0
 max_new_tokens: 32
+chat_template_kwargs: null
 unparsed_score: null
 quantization: null
 trust_remote_code: false

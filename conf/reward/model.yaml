@@ -3,6 +3,7 @@ name: null
 label: null
 label_column: null
 output: null
+input: auto
 reads: both
 quantization: null
 trust_remote_code: false

@@ -1,5 +1,6 @@
 kind: rouge
 column: null
+any_of: false
 variants:
 - rougeL
 measure: f1

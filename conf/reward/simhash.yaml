@@ -1,3 +1,4 @@
 kind: simhash
 column: null
+any_of: false
 weight: 1.0

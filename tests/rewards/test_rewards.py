@@ -8,8 +8,8 @@ from ppo_lightning.config.stages import PPOConfig
 from ppo_lightning.data.layouts import Record
 from ppo_lightning.data.rows import Row
 from ppo_lightning.errors import UserError
-from ppo_lightning.rewards.function import load_function
 from ppo_lightning.rewards.terms import RewardTerms
+from tests.example_rewards import raises
 from tests.helpers import REWARDS, autocast, fit, placement, ppo_module, write_jsonl
 
 LABELS = ("NEGATIVE", "POSITIVE")
@@ -133,7 +133,7 @@ def test_any_sequence_of_numbers_is_a_reward(answer):
         (lambda completions: torch.tensor(1.0), "returned a Tensor for 2 completions"),
         (lambda completions: ["1", "2"], "returned '1'"),
         (lambda completions, answer: [1, 2], "takes `answer`, which is not among prompts, completions"),
-        (load_function(f"{REWARDS}:raises"), r"KeyError: 'no such key'\n.*example_rewards.py., line \d+"),
+        (raises, r"KeyError: 'no such key'\n.*example_rewards.py., line \d+"),
     ],
 )
 def test_faulty_reward_is_explained(reward, message):

@@ -1,5 +1,6 @@
 """`ppo-evaluate`"""
 
+import json
 import logging
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
@@ -62,7 +63,7 @@ def _evaluate(values: Values, given: list[str]) -> None:
     if config.reward is None:
         log.info("This run has no reward. To compare by one, add reward=function or reward=model.")
     placement = inference_placement(config.model, config.hardware)
-    comparison = compare_models(start, run, prompts, reader.formatter, config, placement)
+    comparison = compare_models(start, run, prompts, reader.formatter, config, placement, _progress(folder, trained))
     metrics = comparison.metrics()
     about = {"format_version": FORMAT_VERSION, "prompts": len(prompts), "config": asdict(config)}
     report.write(output, comparison, metrics, about)
@@ -70,6 +71,13 @@ def _evaluate(values: Values, given: list[str]) -> None:
     if len(prompts) < FEW_PROMPTS:
         log.warning("Warning: with under %d prompts, the intervals are too narrow. Give more as data.val.", FEW_PROMPTS)
     stdout.print(printable(f"The figures, a plot and the samples side by side are in {output}"))
+
+
+def _progress(folder: RunFolder, trained: Values) -> tuple[int, int]:
+    """Return the step of the run's model, and how many steps the run was to take."""
+    summary = json.loads(folder.summary.read_bytes()) if folder.summary.exists() else {}
+    steps: int = trained["max_steps"] or summary.get("steps", 0)
+    return summary.get("model_step", steps), steps
 
 
 def _held_out(reader: "DataReader", folder: RunFolder, trained: Values) -> list[Any]:

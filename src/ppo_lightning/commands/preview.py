@@ -11,6 +11,7 @@ from ppo_lightning.commands.app import Values, run_command, take
 from ppo_lightning.commands.train import stage_config
 from ppo_lightning.config.commands import PreviewSettings
 from ppo_lightning.config.run import RunSettings
+from ppo_lightning.data.layouts import Record
 from ppo_lightning.files import json_line
 from ppo_lightning.terminal import printable, stderr, stdout
 
@@ -31,10 +32,11 @@ def _preview(values: Values, given: list[str]) -> None:
 
     from ppo_lightning.stages.spec import spec_of
 
-    reader = spec_of(config.stage).reader(config)
+    spec = spec_of(config.stage)
+    reader, used = spec.reader(config), list[Record]()
     if config.data.val:
         next(reader.records("data.val"))
-    records = _records(reader)
+    records = _records(reader, used)
     if preview.format == "jsonl":
         sys.stdout.writelines(map(json_line, islice(records, preview.limit)))
     else:
@@ -43,12 +45,15 @@ def _preview(values: Values, given: list[str]) -> None:
     for _ in records:  # The account covers the whole file.
         pass
     (stderr if preview.format == "jsonl" else stdout).print(printable(reader.accounts[0]))
+    spec.preview(config, reader, used)
 
 
-def _records(reader: "DataReader") -> Iterator[dict[str, Any]]:
+def _records(reader: "DataReader", used: list[Record]) -> Iterator[dict[str, Any]]:
+    """Yield each example as it is shown. The records that give any are added to `used`."""
     from ppo_lightning.data.display import display
 
     for record, examples in reader.examples("data.train"):
+        used += [record] if examples else []
         for example in examples:
             yield {
                 **example.text,

@@ -20,6 +20,9 @@ _FREE_TO_CHANGE = (
     "sft.samples",
     "reward_errors.*",
     "reward.*workers",
+    "reward.*timeout",
+    "reward.*retries",
+    "reward.*key_variable",
     "optim.max_skipped",
 )
 

@@ -227,11 +227,21 @@ class SamplingSettings:
         return self
 
 
+VariableName = Annotated[str, Field(pattern=r"^[A-Z_][A-Z0-9_]*$")]
+"""Of an environment variable. A key that is pasted in its place is refused."""
+
+
+def check_url(url: str, key: str, example: str) -> None:
+    """Refuse a password or a query in a server's address, since settings are written down."""
+    if not re.fullmatch(r"https?://([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?(/[^@?\s]*)?", url):
+        raise ValueError(f"{key} must be like {example}. Put any key in the environment, not in it.")
+
+
 @settings
 class EndpointSettings:
     url: str | None = None
     """An OpenAI-compatible server, such as `http://localhost:8000/v1`, to ask in place of loading the model."""
-    key_variable: Annotated[str, Field(pattern=r"^[A-Z_][A-Z0-9_]*$")] = "OPENAI_API_KEY"
+    key_variable: VariableName = "OPENAI_API_KEY"
     """The name of the environment variable that holds the key."""
     concurrency: Count = 4
     """Requests under way at once."""
@@ -243,8 +253,8 @@ class EndpointSettings:
     @field_validator("url")
     @classmethod
     def _holds_no_secret(cls, url: str | None) -> str | None:
-        if url is not None and not re.fullmatch(r"https?://([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?(/[^@?\s]*)?", url):
-            raise ValueError("endpoint.url must be like https://host/v1. Put any key in the environment, not in it.")
+        if url is not None:
+            check_url(url, "endpoint.url", "https://host/v1")
         return url
 
 

@@ -7,7 +7,15 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from ppo_lightning.config.base import Count, Natural, NonNegative, Positive, settings
-from ppo_lightning.config.groups import EndpointSettings, Quantization, Rubric, Strings, Variables
+from ppo_lightning.config.groups import (
+    EndpointSettings,
+    Quantization,
+    Rubric,
+    Strings,
+    VariableName,
+    Variables,
+    check_url,
+)
 
 
 @settings
@@ -58,6 +66,14 @@ class ModelReward(LabelTerm):
     """A reward model's score, or a classifier's probability or logit for one class."""
     name: str
     """A `stage=reward` run, or a sequence classifier's folder or Hub id."""
+    input: Literal["auto", "chat", "text", "pair"] = "auto"
+    """Prompt and completion as a conversation, as one text, or as a pair of texts. `auto` is as it was trained."""
+
+    @model_validator(mode="after")
+    def _has_both_sides(self) -> Self:
+        if self.input in ("chat", "pair") and self.reads == "completion":
+            raise ValueError(f"reward.input={self.input} needs the prompt, which reward.reads leaves out. Remove one.")
+        return self
 
 
 @settings
@@ -92,6 +108,8 @@ class FluencyReward(ModelTerm):
 class ColumnTerm(Weighted):
     column: str
     """The column that holds the reference. Dots reach nested fields, and a list's items are joined by spaces."""
+    any_of: bool = False
+    """Take a list's items as so many right answers. The one that scores best counts."""
 
 
 @settings
@@ -125,11 +143,17 @@ class ExactReward(ColumnTerm):
 @settings
 class NumberReward(ColumnTerm):
     kind: Literal["number"] = "number"
-    """1 if the completion's last number is the reference's last, else 0."""
+    """1 if the completion's final number, the boxed one or else the last, is the reference's, else 0."""
     tolerance: NonNegative | None = None
     """The relative error that still counts as right. `null` is 0 between two integers, and otherwise 1e-4."""
     partial: bool = False
     """Give a wrong number 1 / (1 + its relative error) halved, in place of 0."""
+
+
+@settings
+class MathReward(ColumnTerm):
+    kind: Literal["math"] = "math"
+    """1 if the completion's final answer is mathematically the reference, else 0. It needs the extra `math`."""
 
 
 @settings
@@ -194,12 +218,38 @@ class FunctionReward(Weighted):
     """The user's own function, or class with `__call__`."""
     function: str | None = None
     """`FILE.py:NAME` or `package.module:NAME`."""
+    column: str | None = None
+    """The column of verl's `ground_truth` or OpenRLHF's `labels`, where it is not the usual one."""
+    workers: Count | None = None
+    """How many rows a function of one row scores at once. `null` is one or, if it is async, all."""
 
     @model_validator(mode="after")
     def _needs_a_function(self) -> Self:
         if ":" not in (self.function or ""):
             raise ValueError("reward=function needs a function. Set reward.function=FILE.py:NAME or module:NAME.")
         return self
+
+
+@settings
+class HttpReward(Weighted):
+    kind: Literal["http"] = "http"
+    """The scores of a server that speaks OpenRLHF's protocol."""
+    url: str
+    """Where batches are posted, such as `http://localhost:5000/get_reward`."""
+    column: str | None = None
+    """The column that is sent as `labels`. `null` is the first of `labels`, `label` and `answer`."""
+    key_variable: VariableName | None = None
+    """The name of an environment variable whose value is sent as a bearer token."""
+    timeout: Positive = 180.0
+    """Seconds to wait for a reply."""
+    retries: Natural = 5
+    """Further tries after a rate limit, a time-out or a server's error, with growing pauses."""
+
+    @field_validator("url")
+    @classmethod
+    def _holds_no_secret(cls, url: str) -> str:
+        check_url(url, "reward.url", "https://host/get_reward")
+        return url
 
 
 TermSettings = (
@@ -211,11 +261,13 @@ TermSettings = (
     | SimHashReward
     | ExactReward
     | NumberReward
+    | MathReward
     | LengthReward
     | RegexReward
     | DigitsReward
     | JudgeReward
     | FunctionReward
+    | HttpReward
 )
 
 
@@ -246,3 +298,5 @@ class RewardErrorSettings:
     """Further tries, with growing pauses, for rows on which a reward raised or gave no finite number."""
     score: float | None = None
     """What such a row then gets from that reward. `null` stops the run, which can be resumed."""
+    timeout_s: Positive | None = None
+    """The seconds after which a call of a reward is interrupted, and has failed. `null` waits for ever."""

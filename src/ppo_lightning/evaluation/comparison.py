@@ -3,7 +3,7 @@
 import gc
 from collections.abc import Sequence
 from dataclasses import dataclass
-from math import isnan
+from math import isnan, nan
 from typing import Any
 
 import numpy as np
@@ -52,7 +52,7 @@ class Comparison:
             metrics["reward/median"] = compare(np.median, start["reward"], run["reward"])
             metrics["win_rate"] = {"run": estimate(np.mean, wins(start["reward"], run["reward"]))}
         metrics["kl"] = {"run": estimate(np.mean, self._by_prompt(self.kl))}
-        judged = (name for name in run if not (np.isnan(start[name]).all() or np.isnan(run[name]).all()))
+        judged = (name for name in run if not (np.isnan(start.get(name, nan)).all() or np.isnan(run[name]).all()))
         return metrics | {name: compare(np.nanmean, start[name], run[name]) for name in judged if name != "reward"}
 
     def side_by_side(self) -> list[dict[str, Any]]:
@@ -77,11 +77,13 @@ def compare_models(
     formatter: Formatter,
     config: EvaluateConfig,
     placement: Placement,
+    progress: tuple[int, int],
 ) -> Comparison:
-    """Only one of the two models is in memory at a time."""
+    """Only one of the two models is in memory at a time. The reward judges both at `progress`: a step of so many."""
     reward = RewardTerms.build(config.reward, placement) if config.reward else None
     if reward:
-        reward.on_error = config.reward_errors
+        reward.on_error, (reward.run.step, reward.run.steps) = config.reward_errors, progress
+        reward.prepare([[prompt.record for prompt in prompts]], formatter)
     rows = [prompt for prompt in prompts for _ in range(config.samples)]
     temperature = config.sampling.temperature or 1.0
 
@@ -92,6 +94,8 @@ def compare_models(
     gc.collect()  # Patched layers refer to themselves.
     policy = load_policy(start, placement)
     start_side = _side(builtin_sampler(policy, formatter, config.sampling), rows, reward, config.seed)
+    if reward:
+        reward.failures.require_a_score()
     kl = run_logprobs - _logprobs(policy, run_side.completions, temperature)
     return Comparison(rows, config.samples, start_side, run_side, kl.tolist())
 
@@ -107,7 +111,8 @@ def _side(sampler: Sampler[BuiltinEngine], prompts: list[Prompt], reward: Reward
             records = [p.record._replace(ids=done.tokens) for p, done in zip(batch, completions, strict=True)]
             scores = reward.score(records, [done.text for done in completions])
             for name, values in {"reward": scores.total, **scores.terms}.items():
-                side.measures.setdefault(name, []).extend(values.tolist())
+                # A term that a dict has only for some rows is NaN for the others.
+                side.measures.setdefault(name, [nan] * len(prompts))[first : first + size] = values.tolist()
     side.measures["length"] = [len(done.tokens) for done in side.completions]
     side.measures["cut_share"] = [float(done.finish == "length") for done in side.completions]
     side.measures["diversity"] = diversity([done.tokens for done in side.completions])

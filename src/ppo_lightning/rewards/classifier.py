@@ -2,12 +2,15 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from ppo_lightning.config.groups import DataSettings
-from ppo_lightning.config.rewards import LabelTerm, SentimentReward
-from ppo_lightning.data.conversations import Text
+from ppo_lightning.config.rewards import LabelTerm, ModelReward, SentimentReward
+from ppo_lightning.data.conversations import Text, plain_text
 from ppo_lightning.data.formatter import Formatter, TextFormat
 from ppo_lightning.data.layouts import Record
 from ppo_lightning.data.rows import MISSING, lookup
@@ -15,10 +18,17 @@ from ppo_lightning.data.templates import PromptTemplate
 from ppo_lightning.errors import UserError
 from ppo_lightning.models.loading import Placement
 from ppo_lightning.models.scorer import RewardCard, load_scorer
-from ppo_lightning.pretrained import locate_model
+from ppo_lightning.pretrained import Source, locate_model
 from ppo_lightning.rewards.term import RewardTerm, column_text
 
 log = logging.getLogger(__name__)
+
+FORMS = {
+    "chat": "a conversation, through its chat template",
+    "transcript": "a conversation, written out as one text",
+    "text": "one text",
+    "pair": "a pair of texts",
+}
 
 
 class Classifier(RewardTerm[LabelTerm]):
@@ -34,10 +44,7 @@ class Classifier(RewardTerm[LabelTerm]):
         self.scorer = placement.shard(load_scorer(source, card, placement))
         if card and settings.output != "probability":
             self.mean, self.std = card.mean, card.std
-        if card:
-            self.formatter = Formatter(source.tokenizer(), TextFormat(**card.text_format))
-        else:
-            self.formatter = Formatter.choose(source.tokenizer(), DataSettings(), source.context(), generates=False)
+        self.formatter, self.form = _input_format(settings, source, card, self.scorer.model.config)
         self.template = PromptTemplate(text) if (text := self.formatter.format.template) else None
         config = self.scorer.model.config
         names = ["score"] if card else [name for _, name in sorted(config.id2label.items())]
@@ -52,16 +59,34 @@ class Classifier(RewardTerm[LabelTerm]):
         if not self._has_warned and (token := self.formatter.special_in(" ".join(x.completion for x in records))):
             log.warning("A completion spells out %s, which %s reads as its special token.", token, self.settings.name)
             self._has_warned = True
-        outputs = self.scorer([self.formatter.scored_ids(text)[0] or [0] for text in texts])
+        outputs = self._pair_outputs(texts) if self.form == "pair" else self.scorer([self._ids(text) for text in texts])
         if self.classes is None:
             return (outputs.sigmoid() if self.settings.output == "probability" else outputs)[:, 0].tolist()
         if self.settings.output != "logit":
             outputs = outputs.softmax(1) if self.classes_exclude else outputs.sigmoid()
         return outputs[range(len(records)), [self.classes.wanted(record) for record in records]].tolist()
 
+    def prepare(self, prompts: Sequence[Record]) -> list[str]:
+        super().prepare(prompts)
+        if self.settings.reads == "completion":
+            return ["reads the completion alone."]
+        is_conversation = self.form == "text" and not isinstance(prompts[0].prompt, str)
+        choice = " To change that, set reward.input." if isinstance(self.settings, ModelReward) else ""
+        return [f"reads prompt and completion as {FORMS['transcript' if is_conversation else self.form]}.{choice}"]
+
     def check(self, record: Record) -> None:
         if self.classes:
             self.classes.wanted(record)
+
+    def _ids(self, record: Record) -> list[int]:
+        return self.formatter.with_variables(record.variables).scored_ids(record)[0] or [0]
+
+    def _pair_outputs(self, records: Sequence[Record]) -> Tensor:
+        """The longer side of a pair that does not fit is cut."""
+        prompts, completions = [_first_of_pair(x.prompt) for x in records], [x.completion.strip() for x in records]
+        limit = self.formatter.format.max_length
+        pairs = self.formatter.tokenizer(prompts, completions, truncation=bool(limit), max_length=limit)
+        return self.scorer(pairs.input_ids, pairs.get("token_type_ids"))
 
     def _prompt(self, record: Record) -> Text:
         """Build the prompt as the reward model's training did, if that used a template."""
@@ -76,6 +101,27 @@ class Classifier(RewardTerm[LabelTerm]):
             )
             self.template = None
         return self.template.render(record.row) if self.template else record.prompt
+
+
+def _input_format(settings: LabelTerm, source: Source, card: RewardCard | None, config: Any) -> tuple[Formatter, str]:
+    """Return the model's formatter, and which of `FORMS` its input has."""
+    tokenizer, wish = source.tokenizer(), settings.input if isinstance(settings, ModelReward) else "auto"
+    if card:
+        formatter = Formatter(tokenizer, TextFormat(**card.text_format))
+    else:
+        formatter = Formatter.choose(tokenizer, DataSettings(), source.context(), generates=False)
+    if wish != "auto":
+        return Formatter(tokenizer, replace(formatter.format, chat=wish == "chat")), wish
+    if formatter.format.chat:
+        return formatter, "chat"
+    # An encoder that gives one score was trained on a question and an answer, as a reranker or a reward model.
+    is_cross_encoder = config.num_labels == 1 and tokenizer.sep_token and tokenizer.cls_token
+    return formatter, "pair" if is_cross_encoder and not card and settings.reads == "both" else "text"
+
+
+def _first_of_pair(prompt: Text) -> str:
+    """A lone message is its text. A longer conversation is a transcript."""
+    return plain_text(prompt) if isinstance(prompt, str) or len(prompt) != 1 else prompt[0]["content"]
 
 
 class Classes:

@@ -1,145 +1,160 @@
-"""`reward=function`: finding the user's own function, and giving it the arguments that it asks for."""
+"""`reward=function`: giving the user's own function the arguments that it asks for."""
 
-import asyncio
-import importlib
-import inspect
-import sys
-import traceback
-from collections.abc import Iterable, Iterator, Sequence
-from copy import deepcopy
-from importlib.util import module_from_spec, spec_from_file_location
-from pathlib import Path
-from types import ModuleType, SimpleNamespace
+from collections.abc import Sequence
+from functools import partial
+from inspect import Parameter
+from types import SimpleNamespace
 from typing import Any
 
-from ppo_lightning.data.conversations import message
+from ppo_lightning.config.rewards import FunctionReward
 from ppo_lightning.data.layouts import Record
 from ppo_lightning.data.rows import MISSING, lookup
 from ppo_lightning.errors import UserError
-from ppo_lightning.rewards.protocol import Reward
-from ppo_lightning.rewards.term import RewardTerm
+from ppo_lightning.rewards.answers import by_row
+from ppo_lightning.rewards.conventions import BATCH, CONVENTIONS, Argument, Sample, convention_of
+from ppo_lightning.rewards.term import Misfit, Raised, RewardTerm
+from ppo_lightning.user_code.calling import Failure, UserFunction
+from ppo_lightning.user_code.loading import load_function
+from ppo_lightning.user_code.workers import Workers
 
-
-class Raised(UserError):
-    """The user's function raised, on a row that is not yet known."""
-
-
-class Misfit(UserError):
-    """The function's arguments or its answer have the wrong form, which no other try will mend."""
+PROGRESS = "trainer_state"
+"""TRL's name for the argument with the run's `global_step` and `max_steps`."""
 
 
 class Function(RewardTerm[None]):
-    state = SimpleNamespace(global_step=0, max_steps=0)
-    """What TRL calls `trainer_state`."""
+    def __init__(self, function: UserFunction, column: str | None = None, workers: int | None = None) -> None:
+        self.function, self.name, self.workers = function, function.name, workers
+        parameters = function.parameters
+        self._takes_all = any(parameter.kind is Parameter.VAR_KEYWORD for parameter in parameters)
+        self._declared = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+        self.convention, self._reference_column = convention_of(self._declared), column
+        self._columns: dict[str, None] = {}
+        """Of all rows that were seen, in order."""
+        self._check_settings()
+        in_processes = workers and workers > 1 and not function.is_async
+        self._processes = Workers(str(function.reference), workers or 1) if in_processes else None
 
-    def __init__(self, reward: Reward) -> None:
-        self.settings, reward = None, reward() if inspect.isclass(reward) else reward
-        self.reward, self.name = reward, getattr(reward, "__name__", type(reward).__name__)
+    @classmethod
+    def load(cls, settings: FunctionReward) -> "Function":
+        return cls(load_function(str(settings.function), "reward.function"), settings.column, settings.workers)
 
-    def __call__(self, records: Sequence[Record]) -> list[Any]:
-        arguments = deepcopy(self._arguments(records))
-        try:
-            answer: Any = self.reward(**arguments)
-            answer = asyncio.run(answer) if inspect.iscoroutine(answer) else answer
-            answer = list(answer) if isinstance(answer, Iterator) else answer
-        except Exception as error:
-            if isinstance(error, KeyError) and self._is_withheld(key := str(error).strip("'"), arguments, records):
-                raise Misfit(
-                    f"The reward {self.name} looked for `{key}`, which only comes by name. Declare it as an argument."
-                ) from error
-            raise Raised(f"the reward {self.name} raised {describe(error)}\nMend it, and run again.") from error
-        is_scalar = isinstance(answer, str | dict) or getattr(answer, "ndim", None) == 0
-        is_list = isinstance(answer, Iterable) and not is_scalar
-        values = list(answer) if is_list else []
-        if len(values) != len(records):
-            gave = f"{len(values)} scores" if is_list else f"a {type(answer).__name__}"
-            raise Misfit(
-                f"The reward {self.name} returned {gave} for {len(records)} completions. Return a list with one each."
-            )
-        return values
+    def prepare(self, prompts: Sequence[Record]) -> list[str]:
+        # A column that only another source has is missing in this one.
+        earlier, self._columns = self._columns, {}
+        self._learn_columns(prompts)
+        self._calls(prompts[:1])
+        self._columns |= earlier
+        for record in prompts if self._reference_column else ():
+            if lookup(record.row.fields, str(self._reference_column)) is MISSING:
+                raise self._lacks(str(self.convention.reference), record)
+        notes = [f"is {self.convention.name}. {self._how_completions_come(prompts)}"]
+        if reference := self.convention.reference:
+            notes.append(reference_note(reference, self._reference_column))
+        return notes
 
-    def _arguments(self, records: Sequence[Record]) -> dict[str, Any]:
-        batch, parameters = _batch(records), inspect.signature(self.reward).parameters.values()
-        on_request = self._on_request(records)
-        arguments = dict(batch) if any(p.kind is p.VAR_KEYWORD for p in parameters) else {}
-        for parameter in parameters:
-            if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
-                continue
-            if (column := lookup(on_request | batch, parameter.name)) is not MISSING:
-                arguments[parameter.name] = column
-            elif parameter.default is parameter.empty:
-                raise Misfit(
-                    f"The reward {self.name} takes `{parameter.name}`, which is not among {', '.join(batch)}. "
-                    f"Rename the argument, or add that column to the data ({records[0].row.where})."
-                )
+    def answers(self, records: Sequence[Record], timeout_s: float | None) -> list[Any]:
+        self._learn_columns(records)
+        calls = self._calls(records)
+        if self._processes:
+            answers = self._processes.call(calls, timeout_s)
+        elif self.function.is_async and not self.convention.is_batched:
+            answers = self.function.call_concurrently(calls, timeout_s, self.workers or len(calls))
+        else:
+            answers = [self.function.call(arguments, timeout_s) for arguments in calls]
+        answers = [self._error(x, calls[0]) if isinstance(x, Failure) else x for x in answers]
+        if not self.convention.is_batched:
+            return answers
+        if isinstance(answers[0], UserError):
+            raise answers[0]
+        return by_row(answers[0], len(records), self.name)
+
+    def _check_settings(self) -> None:
+        convention, is_a = self.convention, f"{self.name} is {self.convention.name}"
+        if self.workers and convention.is_batched:
+            raise UserError(f"reward.workers runs rows side by side, but {is_a}. Remove it.")
+        if self._reference_column and not convention.reference:
+            raise UserError(f"{is_a}, which gets each column under its own name. Remove reward.column.")
+        if unnamed := [p.name for p in self._declared.values() if p.kind is p.POSITIONAL_ONLY]:
+            raise Misfit(f"The reward {self.name} takes `{unnamed[0]}` by position only. Remove the `/` after it.")
+
+    def _learn_columns(self, records: Sequence[Record]) -> None:
+        self._columns |= dict.fromkeys(name for record in records for name in record.row.fields)
+        self._reference_column = self._reference_column or self.convention.reference_column(records)
+
+    def _offered(self) -> dict[str, Argument]:
+        """Return what `**kwargs` gets. A column that is called like one of the convention's arguments has a prefix."""
+        own = self.convention.arguments
+        columns = {f"data_{name}" if name in own else name: partial(_field, name) for name in self._columns}
+        return {**own, **columns}
+
+    def _calls(self, records: Sequence[Record]) -> list[dict[str, Any]]:
+        """Return the arguments of the one call for a batch, or of the call for each row."""
+        offered = self._offered()
+        wanted = dict(offered) if self._takes_all else {}
+        for name in self._declared:
+            wanted[name] = self._argument(name, offered)
+        samples = [Sample(record, self.run, self._reference_column) for record in records]
+        groups = [samples] if self.convention.is_batched else [[sample] for sample in samples]
+        return [self._call(wanted, group) for group in groups]
+
+    def _argument(self, name: str, offered: dict[str, Argument]) -> Argument:
+        found = lookup({**self.convention.on_request, **offered}, name)
+        return (lambda _: MISSING) if found is MISSING else found
+
+    def _call(self, wanted: dict[str, Argument], samples: list[Sample]) -> dict[str, Any]:
+        arguments: dict[str, Any] = {}
+        for name, argument in wanted.items():
+            values = [argument(sample) for sample in samples]
+            if any(value is not MISSING for value in values):
+                values = [None if value is MISSING else value for value in values]
+                arguments[name] = values if self.convention.is_batched else values[0]
+            elif name == PROGRESS:
+                arguments[name] = SimpleNamespace(global_step=self.run.step, max_steps=self.run.steps)
+            elif name in self._declared and self._declared[name].default is Parameter.empty:
+                raise self._lacks(name, samples[0].record)
         return arguments
 
-    def _on_request(self, records: Sequence[Record]) -> dict[str, Any]:
-        return {"completion_ids": [list(record.ids) for record in records], "trainer_state": self.state}
+    def _lacks(self, name: str, record: Record) -> Misfit:
+        takes, convention = f"The reward {self.name} takes `{name}`", self.convention
+        if name == convention.reference:
+            looked_in = self._reference_column or " or ".join(convention.reference_columns)
+            return Misfit(f"{takes}, and {record.row.where} has no {looked_in}. Set reward.column to its column.")
+        if name in convention.arguments:
+            return Misfit(f"{takes}, and {record.row.where} has no such column. Add it, or give `{name}` a default.")
+        markers = ", ".join(f"`{other.marker}`" for other in CONVENTIONS)
+        hint = "" if convention.marker in self._declared else f" The model's text comes as one of {markers}."
+        return Misfit(
+            f"{takes}, which is not among {', '.join(self._offered())}. "
+            f"Rename the argument, or add that column to the data ({record.row.where}).{hint}"
+        )
 
-    def _is_withheld(self, key: str, arguments: dict[str, Any], records: Sequence[Record]) -> bool:
-        """Tell whether the function has `**columns`, and would get `key` only by declaring it."""
-        takes_all = any(p.kind is p.VAR_KEYWORD for p in inspect.signature(self.reward).parameters.values())
-        offered = self._on_request(records) | _batch(records)
-        return takes_all and key not in arguments and lookup(offered, key) is not MISSING
+    def _error(self, failure: Failure, arguments: dict[str, Any]) -> Raised:
+        key = failure.missing_key or ""
+        is_offered = key == PROGRESS or lookup({**self.convention.on_request, **self._offered()}, key) is not MISSING
+        if self._takes_all and is_offered and key not in arguments and key not in self.convention.arguments:
+            raise Misfit(
+                f"The reward {self.name} looked for `{key}`, which only comes by name. Declare it as an argument."
+            )
+        return Raised(f"the reward {self.name} {failure.what}\nMend it, and run again.")
 
-
-def _batch(records: Sequence[Record]) -> dict[str, list[Any]]:
-    names = dict.fromkeys(name for record in records for name in record.row.fields)
-    batch: dict[str, list[Any]] = {
-        "prompts": [record.prompt for record in records],
-        "completions": [
-            record.completion if isinstance(record.prompt, str) else [message("assistant", record.completion)]
-            for record in records
-        ],
-    }
-    # A column that is called like one of our own arguments gets a prefix.
-    columns = {name: f"data_{name}" if name in batch else name for name in names}
-    return batch | {key: [record.row.fields.get(name) for record in records] for name, key in columns.items()}
-
-
-def load_function(reference: str) -> Reward:
-    """Return what `FILE.py:NAME` or `package.module:NAME` names. A class is called once, without arguments."""
-    where, _, name = reference.rpartition(":")
-    if where.endswith(".py") and not Path(where).expanduser().is_file():
-        raise UserError(f"reward.function: {where} does not exist (looked from {Path.cwd()}). Give the file's path.")
-    try:
-        module = _import_file(Path(where).expanduser()) if where.endswith(".py") else _import_module(where)
-        found = getattr(module, name, None)
-        reward = found() if inspect.isclass(found) else found
-    except Exception as error:
-        raise UserError(f"reward.function={reference} failed to load: {describe(error)}\nMend it.") from error
-    if not callable(reward):
-        names = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
-        raise UserError(f"reward.function: {where} has no function {name} (it has: {', '.join(names)}). Name one.")
-    return reward
+    def _how_completions_come(self, prompts: Sequence[Record]) -> str:
+        if self.convention.marker not in self._declared and not self._takes_all:
+            return "It takes no `completions`, so nothing that the model writes changes its score."
+        if self.convention is not BATCH or all(isinstance(record.prompt, str) for record in prompts):
+            return "It gets completions as strings."
+        some = "Some" if any(isinstance(record.prompt, str) for record in prompts) else "The"
+        return (
+            f"{some} prompts are lists of messages, and so it gets their completions as lists too, not as strings: "
+            'the text is completion[0]["content"].'
+        )
 
 
-def describe(error: Exception) -> str:
-    """Return an exception with the frames that it passed, from the user's own code on."""
-    trace = error.__traceback__
-    while trace and trace.tb_frame.f_globals.get("__name__", "").startswith(
-        ("ppo_lightning.", "importlib", "_frozen", "asyncio")
-    ):
-        trace = trace.tb_next
-    return f"{type(error).__name__}: {error}\n{''.join(traceback.format_tb(trace))}".rstrip()
+def reference_note(argument: str, column: str | None) -> str:
+    if column is None:
+        return f"gets no reference answers in `{argument}`. If the data has some, set reward.column."
+    return f"gets `{argument}` from the column {column}."
 
 
-def _import_file(path: Path) -> ModuleType:
-    spec = spec_from_file_location(f"_reward_{path.stem}", path.resolve())
-    assert spec is not None and spec.loader is not None
-    _search_in(path.resolve().parent)
-    module = sys.modules[spec.name] = module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
-def _import_module(name: str) -> ModuleType:
-    _search_in(Path.cwd())
-    return importlib.import_module(name)
-
-
-def _search_in(folder: Path) -> None:
-    """Let the user's code import its neighbours, as it could if they ran it themselves."""
-    if str(folder) not in sys.path:
-        sys.path.append(str(folder))
+def _field(name: str, sample: Sample) -> Any:
+    """A column that other rows have is None in a row without it."""
+    return sample.record.row.fields.get(name)

@@ -1,12 +1,12 @@
-"""`reward=number`: reading a text's last number, in the ways that people write one. Nothing is evaluated."""
+"""`reward=number`: reading a text's final number, in the ways that people write one. Nothing is evaluated."""
 
 import math
 import re
 import unicodedata
 
 from ppo_lightning.config.rewards import NumberReward
-from ppo_lightning.data.layouts import Record
-from ppo_lightning.rewards.term import RewardTerm, column_text
+from ppo_lightning.rewards.latex import last_boxed, plain_fractions
+from ppo_lightning.rewards.references import ReferenceTerm
 
 ROUNDING = 1e-4
 
@@ -20,19 +20,21 @@ _NUMBER = re.compile(
     """,
     re.VERBOSE,
 )
-_LATEX_FRACTION = re.compile(r"\\[dt]?frac\{([0-9.]+)\}\{([0-9.]+)\}")
 _UNIT_POWER = re.compile(r"(?<=[A-Za-z}])(?:[\u00b2\u00b3]|\^\{?[23]\}?)")
 _THOUSANDS = re.compile(r"(?<=[0-9])(?:\{,\}|\\,|[\u00a0\u2009\u202f]| (?=0))(?=[0-9]{3}(?![0-9]))")
 """A plain space counts only before a 0, since `100 200` is more often two numbers."""
 _FRACTION_SIGN = re.compile("(?<=[0-9])(?=[\u00bc-\u00be\u2150-\u215e])")
 
 
-class Number(RewardTerm[NumberReward]):
-    def score(self, record: Record) -> float:
-        given, wanted = last_number(record.completion), last_number(column_text(record, self.settings.column))
-        if wanted is None:
-            raise record.row.error(f"{self.settings.column} holds no number to compare with. Mend or remove the row.")
-        if given is None:
+class Number(ReferenceTerm[NumberReward]):
+    expects = "number"
+
+    def can_read(self, reference: str) -> bool:
+        return final_number(reference) is not None
+
+    def compare(self, completion: str, reference: str) -> float:
+        given, wanted = final_number(completion), final_number(reference)
+        if given is None or wanted is None:
             return 0.0
         error = abs(given - wanted) / (abs(wanted) or 1)
         tolerance = self.settings.tolerance
@@ -40,16 +42,18 @@ class Number(RewardTerm[NumberReward]):
             tolerance = 0.0 if given.is_integer() and wanted.is_integer() else ROUNDING
         return 1.0 if error <= tolerance else self.settings.partial * 0.5 / (1 + error)
 
-    def check(self, record: Record) -> None:
-        self.score(record)
+
+def final_number(text: str) -> float | None:
+    """Return the number in the last `\\boxed{}` or, without one, the text's last."""
+    return last_number(last_boxed(text) or text)
 
 
 def last_number(text: str) -> float | None:
     """Read such as `-1,250.5`, `40%`, `3/10`, `((3)/(10))`, `7 1/3` and `7((1)/(3))`."""
     # A full-width comma separates clauses, so it must not become one that separates thousands.
-    text = _THOUSANDS.sub(",", _UNIT_POWER.sub("", text.replace("\uff0c", ";")))
+    text = _THOUSANDS.sub(",", _UNIT_POWER.sub("", text.replace("\uff0c", ";").replace("\\!", "")))
     text = unicodedata.normalize("NFKC", _FRACTION_SIGN.sub(" ", text))
-    text = _LATEX_FRACTION.sub(r"(\1/\2)", text).translate({0x2212: "-", 0x2044: "/"}).replace("\\%", "%")
+    text = plain_fractions(text.translate({0x2212: "-", 0x2044: "/"})).replace("\\%", "%").replace("\\$", "$")
     if not (matches := list(_NUMBER.finditer(text))):
         return None
     found = matches[-1]

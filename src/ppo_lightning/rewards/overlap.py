@@ -7,28 +7,26 @@ import numpy as np
 from torchmetrics.functional.text import rouge_score
 
 from ppo_lightning.config.rewards import RougeReward, SimHashReward
-from ppo_lightning.data.layouts import Record
 from ppo_lightning.errors import require_extra
 from ppo_lightning.models.loading import Placement
-from ppo_lightning.rewards.term import RewardTerm, column_text
+from ppo_lightning.rewards.references import ReferenceTerm
 from ppo_lightning.words import words
 
 HASH_BYTES = 32
 """Four times the usual 64 bits, which halves the noise in the reward."""
 
 
-class Rouge(RewardTerm[RougeReward]):
+class Rouge(ReferenceTerm[RougeReward]):
     def __init__(self, settings: RougeReward, placement: Placement) -> None:
         super().__init__(settings, placement)
         if settings.stem:
             require_extra("nltk", "stemming", "reward.stem=true")
 
-    def score(self, record: Record) -> float:
+    def compare(self, completion: str, reference: str) -> float:
         variants, measure = tuple(self.settings.variants), self.settings.measure.replace("f1", "fmeasure")
-        reference = column_text(record, self.settings.column)
         # torchmetrics' own normaliser removes everything but ASCII letters and digits.
         scores = rouge_score(
-            record.completion,
+            completion,
             reference,
             use_stemmer=self.settings.stem,
             normalizer=str,
@@ -38,9 +36,9 @@ class Rouge(RewardTerm[RougeReward]):
         return sum(scores[f"{variant}_{measure}"].item() for variant in variants)
 
 
-class SimHash(RewardTerm[SimHashReward]):
-    def score(self, record: Record) -> float:
-        given, wanted = words(record.completion), words(column_text(record, self.settings.column))
+class SimHash(ReferenceTerm[SimHashReward]):
+    def compare(self, completion: str, reference: str) -> float:
+        given, wanted = words(completion), words(reference)
         return float(np.mean(_simhash(given) == _simhash(wanted))) if given and wanted else 0.0
 
 

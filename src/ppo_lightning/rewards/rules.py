@@ -5,7 +5,8 @@ import re
 from ppo_lightning.config.rewards import DigitsReward, ExactReward, LengthReward, RegexReward
 from ppo_lightning.data.conversations import as_messages
 from ppo_lightning.data.layouts import Record
-from ppo_lightning.rewards.term import RewardTerm, column_text
+from ppo_lightning.rewards.references import ReferenceTerm
+from ppo_lightning.rewards.term import RewardTerm
 from ppo_lightning.words import count_words
 
 INTEGER = re.compile(r"[-+]?[0-9]{1,4000}")
@@ -23,9 +24,9 @@ class Regex(RewardTerm[RegexReward]):
         return re.search(self.settings.pattern, record.completion) is not None
 
 
-class Exact(RewardTerm[ExactReward]):
-    def score(self, record: Record) -> float:
-        texts = record.completion, column_text(record, self.settings.column)
+class Exact(ReferenceTerm[ExactReward]):
+    def compare(self, completion: str, reference: str) -> float:
+        texts = completion, reference
         given, wanted = ((text.casefold() if self.settings.ignore_case else text).split() for text in texts)
         return given == wanted
 

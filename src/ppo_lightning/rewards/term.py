@@ -1,13 +1,35 @@
 """What every kind of reward is inside the project."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
+from ppo_lightning.data.conversations import plain_text
 from ppo_lightning.data.layouts import Record
 from ppo_lightning.data.rows import MISSING, lookup
+from ppo_lightning.errors import UserError
 from ppo_lightning.models.loading import Placement
+from ppo_lightning.user_code.time_limit import TimedOut, time_limit
 
 Settings = TypeVar("Settings")
+
+
+class Raised(UserError):
+    """A reward failed. The message does not name the row yet."""
+
+
+class Misfit(UserError):
+    """A reward's arguments or its answer have the wrong form, which no other try will mend."""
+
+
+@dataclass
+class RunContext:
+    """What the terms of a reward may know of the run. They share one, which the run keeps up to date."""
+
+    step: int = 0
+    steps: int = 0
+    formatted_prompt: Callable[[Record], str] = lambda record: plain_text(record.prompt)
+    """Returns a record's prompt as the policy sees it."""
 
 
 class RewardTerm(Generic[Settings]):
@@ -16,9 +38,18 @@ class RewardTerm(Generic[Settings]):
     mean = 0.0
     std = 1.0
     """PPO learns from (score - mean) / std."""
+    run: RunContext
 
     def __init__(self, settings: Settings, placement: Placement) -> None:
         self.settings = settings
+
+    def answers(self, records: Sequence[Record], timeout_s: float | None) -> Sequence[Any]:
+        """Return for each record a number, None, a dict of numbers, or the `UserError` of that row alone."""
+        try:
+            with time_limit(timeout_s):
+                return self(records)
+        except TimedOut as error:
+            raise Raised(f"the reward gave {error}. Raise reward_errors.timeout_s.") from None
 
     def __call__(self, records: Sequence[Record]) -> Sequence[Any]:
         return [self.score(record) for record in records]
@@ -26,18 +57,29 @@ class RewardTerm(Generic[Settings]):
     def score(self, record: Record) -> float:
         raise NotImplementedError
 
+    def prepare(self, prompts: Sequence[Record]) -> list[str]:
+        """Refuse a source of prompts that could not be scored. Return notes on what the reward will be given."""
+        for record in prompts:
+            self.check(record)
+        return []
+
     def check(self, record: Record) -> None:
         """Refuse, before training starts, a prompt's row that could not be scored."""
-        if column := getattr(self.settings, "column", None) or getattr(self.settings, "label_column", None):
-            column_text(record, column)
+        if column := getattr(self.settings, "label_column", None):
+            column_value(record, column)
 
 
-def column_text(record: Record, column: str) -> str:
-    """Return a field of the record's row as text, with a list's items joined by spaces."""
+def column_value(record: Record, column: str) -> Any:
     value = lookup(record.row.fields, column)
-    if value is MISSING or value is None or value != value:
+    if value is MISSING or value is None or (isinstance(value, float) and value != value):
         found = ", ".join(record.row.fields)
         raise record.row.error(
             f"the reward needs a value in {column} (found: {found}). Give one, or name another column."
         )
+    return value
+
+
+def column_text(record: Record, column: str) -> str:
+    """Return a field of the record's row as text, with a list's items joined by spaces."""
+    value = column_value(record, column)
     return " ".join(map(str, value)) if isinstance(value, list) else str(value)

@@ -1,11 +1,11 @@
 """The run's whole reward: building its terms, checking their answers, and adding them up."""
 
 import logging
+import math
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -14,25 +14,32 @@ from torch import Tensor
 from ppo_lightning.config.rewards import (
     CombinedReward,
     FunctionReward,
+    ModelTerm,
     RewardErrorSettings,
     RewardSettings,
     TermSettings,
 )
+from ppo_lightning.data.formatter import Formatter
 from ppo_lightning.data.layouts import Record
 from ppo_lightning.errors import UserError
 from ppo_lightning.models.loading import Placement
 from ppo_lightning.ranks import Ranks
+from ppo_lightning.rewards.answers import Outcome
 from ppo_lightning.rewards.classifier import Classifier
 from ppo_lightning.rewards.failures import FailureLog, score_or_fail
 from ppo_lightning.rewards.fluency import Fluency
-from ppo_lightning.rewards.function import Function, load_function
+from ppo_lightning.rewards.function import Function
+from ppo_lightning.rewards.http import Http
 from ppo_lightning.rewards.judge import Judge
+from ppo_lightning.rewards.maths import Math
 from ppo_lightning.rewards.numbers import Number
 from ppo_lightning.rewards.overlap import Rouge, SimHash
 from ppo_lightning.rewards.protocol import Reward
 from ppo_lightning.rewards.rules import Digits, Exact, Length, Regex
-from ppo_lightning.rewards.term import RewardTerm
+from ppo_lightning.rewards.term import RewardTerm, RunContext
 from ppo_lightning.rewards.zero_shot import ZeroShot
+from ppo_lightning.user_code.calling import UserFunction
+from ppo_lightning.user_code.loading import instantiated
 
 log = logging.getLogger(__name__)
 
@@ -45,10 +52,12 @@ TERMS: dict[str, type[RewardTerm[Any]]] = {
     "simhash": SimHash,
     "exact": Exact,
     "number": Number,
+    "math": Math,
     "length": Length,
     "regex": Regex,
     "digits": Digits,
     "judge": Judge,
+    "http": Http,
 }
 
 
@@ -60,7 +69,7 @@ class Scores(NamedTuple):
     standardised: Tensor
     """The same, after each reward model's recorded mean and deviation. This is what PPO learns from."""
     terms: dict[str, Tensor]
-    """Under the names by which they are logged. A reward that is not a combination has none. NaN is unjudged."""
+    """By logged name: those of a combination, and the numbers in a dict. NaN is unjudged."""
     failed: int
     """How many scores are `reward_errors.score`."""
     unjudged: int
@@ -74,17 +83,19 @@ class WeightedTerm:
     weight: float = 1.0
 
     @classmethod
-    def build(cls, settings: TermSettings, placement: Placement, name: str | None = None) -> "WeightedTerm":
+    def build(
+        cls, settings: TermSettings, placement: Placement, name: str | None, loads_models: bool
+    ) -> "WeightedTerm":
         try:
             if isinstance(settings, FunctionReward):
-                function = Function(load_function(str(settings.function)))
+                function = Function.load(settings)
                 return cls(name or function.name, function, settings.weight)
-            return cls(name or settings.kind, TERMS[settings.kind](settings, placement), settings.weight)
+            kind = TERMS[settings.kind] if loads_models or not isinstance(settings, ModelTerm) else RewardTerm
+            return cls(name or settings.kind, kind(settings, placement), settings.weight)
         except UserError as error:
             if name is None:
                 raise
-            own_keys = re.sub(r"(?<!\S)reward\.(?!py)(?=[a-z])", lambda _: f"reward.terms.{name}.", str(error))
-            raise UserError(own_keys) from error
+            raise UserError(_with_own_keys(str(error), name)) from error
 
 
 @dataclass
@@ -94,30 +105,39 @@ class RewardTerms:
     ranks: Ranks = field(default_factory=Ranks)
     on_error: RewardErrorSettings = field(default_factory=RewardErrorSettings)
     failures: FailureLog = field(default_factory=FailureLog)
+    run: RunContext = field(default_factory=RunContext)
     _has_warned: bool = False
 
+    def __post_init__(self) -> None:
+        for term in self.terms:
+            term.reward.run = self.run
+
     @classmethod
-    def build(cls, settings: RewardSettings, placement: Placement) -> "RewardTerms":
-        if isinstance(settings, CombinedReward):
-            return cls([WeightedTerm.build(term, placement, name) for name, term in settings.terms.items()], settings)
-        return cls([WeightedTerm.build(settings, placement)])
+    def build(cls, settings: RewardSettings, placement: Placement, loads_models: bool = True) -> "RewardTerms":
+        """Without its models, a reward can check prompts, but not score them."""
+        if not isinstance(settings, CombinedReward):
+            return cls([WeightedTerm.build(settings, placement, None, loads_models)])
+        return cls(
+            [WeightedTerm.build(x, placement, name, loads_models) for name, x in settings.terms.items()], settings
+        )
 
     @classmethod
     def of(cls, reward: Reward) -> "RewardTerms":
         if not callable(reward):
             raise UserError(f"reward= got a {type(reward).__name__}. Pass one function, which may add up several.")
-        function = Function(reward)
+        function = Function(UserFunction(instantiated(reward)))
         return cls([WeightedTerm(function.name, function)])
 
-    def tell_progress(self, step: int, steps: int) -> None:
-        for term in self.terms:
-            if isinstance(term.reward, Function):
-                term.reward.state = SimpleNamespace(global_step=step, max_steps=steps)
-
-    def check(self, prompts: Iterable[Record]) -> None:
-        for record in prompts:
+    def prepare(self, sources: Iterable[Sequence[Record]], formatter: Formatter) -> None:
+        """Before the model loads, refuse prompts that could not be scored, and say what each term will be given."""
+        self.run.formatted_prompt = lambda record: formatter.with_variables(record.variables).prompt_text(record.prompt)
+        notes = []
+        for prompts in filter(None, sources):
             for term in self.terms:
-                term.reward.check(record)
+                own = [f"The reward {term.name} {note}" for note in term.reward.prepare(prompts)]
+                notes += [_with_own_keys(note, term.name) if self.combination else note for note in own]
+        for note in dict.fromkeys(notes):
+            log.info("%s", note)
 
     def score(self, prompts: Sequence[Record], completions: Sequence[str]) -> Scores:
         records = [record._replace(completion=text) for record, text in zip(prompts, completions, strict=True)]
@@ -136,10 +156,20 @@ class RewardTerms:
         return Scores(
             self._combine(scores, is_empty),
             self._combine([(scores - term.reward.mean) / term.reward.std for term, scores in scored], is_empty),
-            {f"reward/terms/{term.name}": scores for term, scores in scored if self.combination},
+            self._logged_terms(outcomes),
             self.failures.count(outcomes),
             int(unjudged.sum()),
         )
+
+    def _logged_terms(self, outcomes: list[list[Outcome]]) -> dict[str, Tensor]:
+        logged = {}
+        for term, own in zip(self.terms, outcomes, strict=True):
+            prefix = f"reward/terms/{term.name}" if self.combination else "reward/terms"
+            if self.combination:
+                logged[prefix] = torch.tensor([outcome.score for outcome in own])
+            for part in dict.fromkeys(part for outcome in own for part in outcome.parts):
+                logged[f"{prefix}/{part}"] = torch.tensor([outcome.parts.get(part, math.nan) for outcome in own])
+        return logged
 
     def _combine(self, scores: list[Tensor], is_empty: Tensor) -> Tensor:
         weights = torch.tensor([term.weight for term in self.terms])
@@ -150,3 +180,8 @@ class RewardTerms:
             total /= weights.abs().sum()
         total -= how.baseline
         return total if how.empty_score is None else total.masked_fill(is_empty, how.empty_score)
+
+
+def _with_own_keys(text: str, name: str) -> str:
+    """Return a message with each `reward.KEY` as the term `name` of a combination spells it."""
+    return re.sub(r"(?<!\S)reward\.(?!py)(?=[a-z])", lambda _: f"reward.terms.{name}.", text)

@@ -7,6 +7,7 @@ from math import ceil
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
+import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
@@ -17,6 +18,7 @@ from ppo_lightning.config.stages import PPOConfig
 from ppo_lightning.data.buffer import Experience
 from ppo_lightning.data.examples import Prompt
 from ppo_lightning.data.formatter import Formatter
+from ppo_lightning.data.layouts import Record
 from ppo_lightning.data.source import DataReader
 from ppo_lightning.data.split import Split
 from ppo_lightning.errors import UserError, changing_weights
@@ -45,6 +47,7 @@ from ppo_lightning.stages.advantages import ADVANTAGES
 from ppo_lightning.stages.base import Stage
 from ppo_lightning.stages.datamodule import VALIDATION_BATCH
 from ppo_lightning.stages.memory import Workload
+from ppo_lightning.stages.placement import stage_placement
 from ppo_lightning.stages.ppo_loss import mix_loss, ppo_loss, token_means
 from ppo_lightning.stages.ppo_metrics import Means, critic_metrics, step_metrics, validation_metrics
 from ppo_lightning.stages.spec import StageSpec, demo_note
@@ -102,8 +105,7 @@ class PPOModule(Stage[PPOConfig]):
         """Sample a group of episodes for each prompt."""
         size = self.config.group_size
         prompts = [prompt for prompt in prompts for _ in range(size)]
-        self.sampler.engine.sync_weights(self.global_step)
-        self.reward.tell_progress(self.global_step, self.trainer.max_steps)
+        self._catch_up()
         return self.collector.collect(prompts, self._seeds(range(len(prompts)), step), size, stopwatch)
 
     def shape_rewards(self, rollout: Rollout) -> Tensor:
@@ -153,6 +155,10 @@ class PPOModule(Stage[PPOConfig]):
             updates += 1
         return means.metrics | {"optim/updates": updates, "policy/first_log_ratio": first_log_ratio}
 
+    def on_fit_end(self) -> None:
+        if self.global_step:
+            self.reward.failures.require_a_score()
+
     def on_validation_start(self) -> None:
         super().on_validation_start()
         self.val_means.metrics.clear()
@@ -160,7 +166,7 @@ class PPOModule(Stage[PPOConfig]):
     def validation_step(self, prompts: Sequence[Prompt], batch_idx: int) -> None:
         # Every validation has the same noise, so what changes from one to the next is the policy.
         rows = range(batch_idx * VALIDATION_BATCH, batch_idx * VALIDATION_BATCH + len(prompts))
-        self.sampler.engine.sync_weights(self.global_step)
+        self._catch_up()
         rollout = self.collector.collect(prompts, self._seeds(rows, "validation"), 1, Stopwatch(self.placement.device))
         self.val_means.add(validation_metrics(rollout))
         self.samples += rollout.samples()
@@ -176,7 +182,8 @@ class PPOModule(Stage[PPOConfig]):
         # The reward comes first: it is the likelier to be mistyped, and the quicker to load.
         self.reward = self._own_reward or RewardTerms.build(self.config.reward, placement)
         self.reward.ranks, self.reward.on_error = placement.ranks, self.config.reward_errors
-        self.reward.check(prompt.record for prompt in (*self.data.split.train, *self.data.split.val))
+        train, val = ([prompt.record for prompt in side] for side in (self.data.split.train, self.data.split.val))
+        self.reward.prepare([train, val] if self.config.data.val else [train + val], self.data.formatter)
         super().load_for_training(placement)
 
     @cached_property
@@ -255,10 +262,12 @@ class PPOModule(Stage[PPOConfig]):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
         checkpoint["kl_coef"] = self.kl_controller.coef
+        checkpoint["has_scored"] = self.reward.failures.has_scored
         checkpoint["critic_fingerprint"] = self._critic_fingerprint
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
+        self.reward.failures.has_scored = checkpoint.get("has_scored", True)
         if checkpoint["critic_fingerprint"] != self._critic_fingerprint and not self.config.allow_changes:
             raise UserError(
                 "critic.name has other weights than the checkpoint. Restore them, or set allow_changes=true."
@@ -268,6 +277,11 @@ class PPOModule(Stage[PPOConfig]):
             and checkpoint["config"]["ppo"]["kl"]["coef"] == self.config.ppo.kl.coef
         ):
             self.kl_controller.coef = checkpoint["kl_coef"]
+
+    def _catch_up(self) -> None:
+        """Tell the engine and the reward how far training has come."""
+        self.sampler.engine.sync_weights(self.global_step)
+        self.reward.run.step, self.reward.run.steps = self.global_step, self.trainer.max_steps
 
     def _seeds(self, rows: range, occasion: int | str) -> list[int]:
         return [derive_seed(self.config.seed, "sample", occasion, row) for row in rows]
@@ -301,6 +315,12 @@ def _notes(config: PPOConfig, split: Split, ranks: int) -> Iterator[str]:
         )
 
 
+def _preview(config: PPOConfig, reader: DataReader, records: list[Record]) -> None:
+    val = [record for record, examples in reader.examples("data.val") if examples] if config.data.val else []
+    placement = stage_placement(config, torch.device("cpu"), "32-true")
+    RewardTerms.build(config.reward, placement, loads_models=False).prepare([records, val], reader.formatter)
+
+
 SPEC = StageSpec(
     config=PPOConfig,
     module=PPOModule,
@@ -309,6 +329,7 @@ SPEC = StageSpec(
     card_line=_card_line,
     default_steps=100,
     goal=Goal("val/reward", 1),
+    preview=_preview,
     exports_best=False,  # A reward means little without its KL.
     samples_in_training=True,
     mix=lambda config: config.mix if config.mix.train else None,

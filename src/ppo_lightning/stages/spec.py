@@ -10,6 +10,7 @@ from lightning import Callback
 from ppo_lightning.config.groups import PromptSettings
 from ppo_lightning.config.ppo import MixSettings
 from ppo_lightning.config.stages import StageConfig
+from ppo_lightning.data.layouts import Record
 from ppo_lightning.data.source import DataReader
 from ppo_lightning.data.split import Split
 from ppo_lightning.pretrained import Source, locate_model
@@ -48,6 +49,8 @@ class StageSpec(Generic[Config]):
     """Those that `ppo-train` adds for this stage."""
     notes: Callable[[Config, Split, int], Iterable[str]] = lambda config, split, ranks: ()
     """What `ppo-train` should say before it loads a model."""
+    preview: Callable[[Config, DataReader, list[Record]], None] = lambda config, reader, records: None
+    """What `ppo-preview` checks once it has read these records of `data.train`, without loading a model."""
 
     def reader(self, config: Config, model: Source | None = None) -> DataReader:
         """Return the reader for `model`, or else for `config.model`."""

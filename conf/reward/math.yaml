@@ -1,0 +1,4 @@
+kind: math
+column: null
+any_of: false
+weight: 1.0

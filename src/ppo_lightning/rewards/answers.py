@@ -1,0 +1,72 @@
+"""Reading what a reward returned."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple, TypeGuard
+
+import torch
+
+from ppo_lightning.rewards.term import Misfit
+
+REWARD_KEYS = ("score", "rewards")
+"""Under which a dict holds the reward itself: verl's key, and OpenRLHF's."""
+
+
+class Outcome(NamedTuple):
+    score: float
+    """NaN for a row that the reward chose not to judge."""
+    failure: str = ""
+    parts: Mapping[str, float] = {}
+    """The other numbers of a dict, which are logged."""
+
+
+def by_row(answer: Any, rows: int, name: str) -> list[Any]:
+    """Return the answer for each row of a batch, from a list of them or from a dict of lists."""
+    if isinstance(answer, Mapping) and any(map(_is_list, answer.values())):
+        entries = {**answer, **(answer.get("extra_logs") or {})}
+        columns = {
+            key: by_row(value, rows, name) if key in REWARD_KEYS else _spread(value, rows)
+            for key, value in entries.items()
+        }
+        return [{key: column[row] for key, column in columns.items()} for row in range(rows)]
+    values = list(answer) if _is_list(answer) else []
+    if len(values) != rows:
+        gave = f"{len(values)} scores" if _is_list(answer) else f"a {type(answer).__name__}"
+        raise Misfit(f"The reward {name} returned {gave} for {rows} completions. Return a list with one each.")
+    return values
+
+
+def outcome_of(answer: Any) -> Outcome | None:
+    """Return what the answer for one row says, or None if it is no score."""
+    if answer is None:
+        return Outcome(math.nan)
+    if not isinstance(answer, Mapping):
+        return Outcome(number) if _is_finite(number := _number(answer)) else None
+    numbers = {str(key): number for key, value in answer.items() if (number := _number(value)) is not None}
+    if key := next((key for key in REWARD_KEYS if key in answer), None):
+        outcome = None if isinstance(answer[key], Mapping) else outcome_of(answer[key])
+        parts = {name: number for name, number in numbers.items() if name != key and _is_finite(number)}
+        return outcome and outcome._replace(parts=parts)
+    total = sum(numbers.values())
+    return Outcome(total, parts=numbers) if numbers and _is_finite(total) else None
+
+
+def _spread(value: Any, rows: int) -> list[Any]:
+    """A value that is not one a row, such as the batch's mean, stands for every row."""
+    values = list(value) if _is_list(value) else [value]
+    return values if len(values) == rows else [values[0] if len(values) == 1 else None] * rows
+
+
+def _is_list(value: Any) -> bool:
+    return isinstance(value, Iterable) and not isinstance(value, str | Mapping) and getattr(value, "ndim", 1) != 0
+
+
+def _number(value: Any) -> float | None:
+    try:
+        return None if isinstance(value, str) else float(value)
+    except (TypeError, ValueError, RuntimeError, OverflowError):
+        return None
+
+
+def _is_finite(number: float | None) -> TypeGuard[float]:
+    return number is not None and abs(number) <= torch.finfo(torch.float32).max

@@ -1,0 +1,122 @@
+"""The signatures in which people write reward functions, and the arguments that each one gets."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ppo_lightning.data.conversations import Text, message
+from ppo_lightning.data.layouts import Record
+from ppo_lightning.data.rows import MISSING, lookup
+from ppo_lightning.rewards.term import RunContext
+
+Argument = Callable[["Sample"], Any]
+"""Returns an argument's value for one row, or MISSING."""
+
+
+@dataclass(frozen=True)
+class Sample:
+    """All that an argument is made from."""
+
+    record: Record
+    run: RunContext
+    reference_column: str | None
+
+    def column(self, name: str, otherwise: Any = MISSING) -> Any:
+        value = lookup(self.record.row.fields, name)
+        return otherwise if value is MISSING else value
+
+    def reference(self, otherwise: Any = MISSING) -> Any:
+        return self.column(self.reference_column) if self.reference_column else otherwise
+
+
+@dataclass(frozen=True)
+class Convention:
+    name: str
+    marker: str
+    """The parameter by which a function is known to follow it."""
+    is_batched: bool
+    """Whether one call scores a batch, with each argument a list."""
+    arguments: Mapping[str, Argument]
+    """Those that `**kwargs` gets, beside the data's columns."""
+    on_request: Mapping[str, Argument] = field(default_factory=dict)
+    """Those that come only if they are declared."""
+    reference: str | None = None
+    """The argument that holds the reference answer, which `reward.column` chooses."""
+    reference_columns: Sequence[str] = ()
+    """Where that usually is."""
+
+    def reference_column(self, prompts: Sequence[Record]) -> str | None:
+        """Return the first of the usual columns that the data has."""
+        found = (x for x in self.reference_columns if any(lookup(p.row.fields, x) is not MISSING for p in prompts))
+        return next(found, None)
+
+
+def _like_its_prompt(sample: Sample) -> Text:
+    prompt, completion = sample.record.prompt, sample.record.completion
+    return completion if isinstance(prompt, str) else [message("assistant", completion)]
+
+
+def _formatted_prompt(sample: Sample) -> str:
+    return sample.run.formatted_prompt(sample.record)
+
+
+def _ids(sample: Sample) -> list[int]:
+    return list(sample.record.ids)
+
+
+_VERL: dict[str, Argument] = {
+    "data_source": lambda sample: sample.column("data_source"),
+    "solution_str": lambda sample: sample.record.completion,
+    "ground_truth": Sample.reference,
+    "extra_info": lambda sample: sample.column("extra_info", None) or {},
+}
+_VERL_REFERENCES = ("reward_model.ground_truth", "ground_truth")
+
+BATCH = Convention(
+    "a function of a batch",
+    "completions",
+    is_batched=True,
+    arguments={"prompts": lambda sample: sample.record.prompt, "completions": _like_its_prompt},
+    on_request={"completion_ids": _ids},
+)
+ROW = Convention(
+    "a function of one row",
+    "completion",
+    is_batched=False,
+    arguments={"prompt": lambda sample: sample.record.prompt, "completion": lambda sample: sample.record.completion},
+    on_request={"completion_ids": _ids},
+)
+VERL = Convention(
+    "a function of one row, in verl's form",
+    "solution_str",
+    is_batched=False,
+    arguments=_VERL,
+    reference="ground_truth",
+    reference_columns=_VERL_REFERENCES,
+)
+VERL_BATCH = Convention(
+    "a function of a batch, in verl's form",
+    "solution_strs",
+    is_batched=True,
+    arguments={f"{name}s": argument for name, argument in _VERL.items()},
+    reference="ground_truths",
+    reference_columns=_VERL_REFERENCES,
+)
+OPENRLHF = Convention(
+    "a function of a batch, in OpenRLHF's form",
+    "queries",
+    is_batched=True,
+    arguments={
+        "queries": lambda sample: _formatted_prompt(sample) + sample.record.completion,
+        "prompts": _formatted_prompt,
+        "labels": lambda sample: sample.reference(""),
+    },
+    reference="labels",
+    reference_columns=("labels", "label", "answer"),
+)
+CONVENTIONS = (BATCH, VERL, VERL_BATCH, OPENRLHF, ROW)
+"""A function with the markers of several follows the first, since its other parameters may be columns."""
+
+
+def convention_of(parameters: Collection[str]) -> Convention:
+    return next((convention for convention in CONVENTIONS if convention.marker in parameters), BATCH)

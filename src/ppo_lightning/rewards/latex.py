@@ -1,0 +1,39 @@
+"""The little LaTeX in which models write their answers."""
+
+import re
+
+_BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
+_BRACE = re.compile(r"\\.|[{}]")
+_ARGUMENT = r"\s*(?:\{\s*(?P<NAME_minus>-)?\+?\s*(?P<NAME>[0-9.,]+)\s*\}|(?P<NAME_digit>[0-9]))"
+"""Without braces, an argument is one digit."""
+_FRACTION = re.compile(
+    r"(?P<minus>(?<![0-9A-Za-z)}%])- ?)?\\[cdt]?frac"
+    + _ARGUMENT.replace("NAME", "top")
+    + _ARGUMENT.replace("NAME", "bottom")
+)
+
+
+def last_boxed(text: str) -> str | None:
+    """Return the content of the last box that is closed and not empty."""
+    end = len(text)
+    for box in reversed([*_BOX.finditer(text)]):
+        depth = 1
+        for brace in _BRACE.finditer(text, box.end(), end):
+            depth += {"{": 1, "}": -1}.get(brace[0], 0)
+            if depth == 0:
+                if content := text[box.end() : brace.start()].strip():
+                    return content
+                break
+        end = box.start()
+    return None
+
+
+def plain_fractions(text: str) -> str:
+    r"""Rewrite each fraction of two numbers, such as `\frac{-3}{4}` or `\frac12`, as `-(3/4)` or `(1/2)`."""
+
+    def plain(found: re.Match[str]) -> str:
+        signs = sum(bool(found[name]) for name in ("minus", "top_minus", "bottom_minus"))
+        top, bottom = (found[name] or found[f"{name}_digit"] for name in ("top", "bottom"))
+        return f"{' -' * (signs % 2)}({top}/{bottom})"
+
+    return _FRACTION.sub(plain, text)

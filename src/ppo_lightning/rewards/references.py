@@ -1,0 +1,55 @@
+"""Rewards that compare a completion with a reference from the data."""
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from ppo_lightning.config.rewards import ColumnTerm
+from ppo_lightning.data.layouts import Record
+from ppo_lightning.rewards.term import RewardTerm, column_text, column_value
+
+Settings = TypeVar("Settings", bound=ColumnTerm)
+
+
+class ReferenceTerm(RewardTerm[Settings]):
+    """Override `compare`. With several acceptable references, the best comparison counts."""
+
+    expects = ""
+    """What a reference holds, if `can_read` may refuse one."""
+
+    def compare(self, completion: str, reference: str) -> float:
+        raise NotImplementedError
+
+    def can_read(self, reference: str) -> bool:
+        return True
+
+    def score(self, record: Record) -> float:
+        return max(self.compare(record.completion, reference) for reference in self._references(record))
+
+    def check(self, record: Record) -> None:
+        self._references(record)
+
+    def prepare(self, prompts: Sequence[Record]) -> list[str]:
+        super().prepare(prompts)
+        column = self.settings.column
+        if self.settings.any_of or not any(isinstance(column_value(record, column), list) for record in prompts):
+            return []
+        return [f"joins the items of {column} by spaces. If each is a right answer, set reward.any_of=true."]
+
+    def _references(self, record: Record) -> list[str]:
+        column = self.settings.column
+        references = _items(column_value(record, column)) if self.settings.any_of else [column_text(record, column)]
+        if not references:
+            raise record.row.error(f"{column} lists no answer. Mend or remove the row.")
+        if not all(map(self.can_read, references)):
+            raise record.row.error(f"{column} holds no {self.expects} to compare with. Mend or remove the row.")
+        return references
+
+
+def _items(value: Any) -> list[str]:
+    """Return a list's items, or a single value alone. In a table, a list is JSON, written out as text."""
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        with suppress(ValueError):
+            value = json.loads(value)
+    return [str(item) for item in (value if isinstance(value, list) else [value]) if item is not None]
