@@ -67,6 +67,12 @@ class Signalled(AtTheThirdStep):
                 signal.raise_signal(signal.Signals[name])
 
 
+class WarnedBySubmitit(AtTheThirdStep):
+    def act(self):
+        Path("mended").touch()
+        os.kill(os.getppid() if "RANK" in os.environ else os.getpid(), signal.SIGUSR2)
+
+
 class FillsTheDisk(AtTheThirdStep):
     def act(self):
         resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, resource.RLIM_INFINITY))

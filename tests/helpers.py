@@ -144,9 +144,15 @@ class Result(NamedTuple):
     err: str
 
 
-def run_as_rank(rank, port, folder, arguments):
-    place = {"RANK": rank, "LOCAL_RANK": rank, "GROUP_RANK": 0, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2}
-    os.environ.update({name: str(x) for name, x in place.items()}, MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+def run_as_rank(rank, port, folder, arguments, launcher):
+    places = {
+        "torchrun": {"RANK": rank, "LOCAL_RANK": rank, "GROUP_RANK": 0, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2},
+        "srun": {"SLURM_PROCID": rank, "SLURM_LOCALID": rank, "SLURM_STEP_NUM_NODES": 1}
+        | {"SLURM_NTASKS": 2, "SLURM_STEP_NUM_TASKS": 2},
+    }
+    for name in (name for place in places.values() for name in place):
+        os.environ.pop(name, None)
+    os.environ.update({k: str(x) for k, x in places[launcher].items()}, MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     os.chdir(folder)
     torch.set_num_threads(1)
     sys.argv, status = ["ppo-train", *arguments], 0

@@ -53,3 +53,7 @@ def require_extra(module: str, extra: str, purpose: str) -> None:
 
 class Unfinished(SystemExit):
     """A run that a signal stopped, after it had saved. The status is the shell's for that signal."""
+
+    @property
+    def signal(self) -> int:
+        return int(self.code or 0) - 128

@@ -38,7 +38,7 @@ def assert_nothing_was_lost(command, job):
     return result
 
 
-@pytest.mark.parametrize("name", [slow("SIGINT"), "SIGTERM", slow("SIGUSR1")])
+@pytest.mark.parametrize("name", [slow("SIGINT"), "SIGTERM", slow("SIGUSR1"), slow("SIGUSR2")])
 def test_signal_saves_at_the_end_of_the_step_and_shows_in_the_status(command, job, name):
     Path("signals").write_text(name)
     job = [*job, f"reward.function={REWARDS}:Signalled"]

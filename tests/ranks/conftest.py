@@ -1,4 +1,4 @@
-"""Two processes that stay alive between tests, and run a command as two ranks under torchrun would."""
+"""Two processes that stay alive between tests, and run a command as two ranks under torchrun or srun would."""
 
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
@@ -15,9 +15,9 @@ TIME_OUT = 90
 class Pair:
     pools = ()
 
-    def __call__(self, *arguments, fails=False):
+    def __call__(self, *arguments, fails=False, launcher="torchrun"):
         self.pools = self.pools or [ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) for _ in range(2)]
-        job = find_free_network_port(), Path.cwd(), [*map(str, arguments)]
+        job = find_free_network_port(), Path.cwd(), [*map(str, arguments)], launcher
         try:
             ranks = [pool.submit(run_as_rank, rank, *job) for rank, pool in enumerate(self.pools)]
             results = [rank.result(TIME_OUT) for rank in ranks]

@@ -5,10 +5,12 @@ import os
 from pathlib import Path
 
 import pytest
+import torch
 import yaml
 from lightning.fabric.plugins.environments.lightning import find_free_network_port
 
-from ppo_lightning.commands.launch import Cluster
+from ppo_lightning.commands.cluster import Cluster
+from ppo_lightning.errors import UserError
 from tests.helpers import REWARDS, checkpoint, read_jsonl, run_script, untimed
 
 pytestmark = pytest.mark.xdist_group("ranks")
@@ -60,8 +62,40 @@ def test_two_torchrun_nodes_finish_a_run(ppo_job):
 def test_only_a_task_under_srun_is_a_slurm_rank(monkeypatch):
     monkeypatch.setattr(os, "environ", {"SLURM_NTASKS": "8", "SLURM_PROCID": "5"})
     assert Cluster.around() == Cluster()
-    os.environ.update(SLURM_STEP_NUM_TASKS="8", SLURM_STEP_NUM_NODES="2")
-    assert (Cluster.around(), Cluster.around().local_ranks) == (Cluster(5, 8, 2, "srun"), 4)
+    os.environ.update(SLURM_STEP_NUM_TASKS="8", SLURM_STEP_NUM_NODES="2", SLURM_LOCALID="1")
+    assert (Cluster.around(), Cluster.around().local_ranks) == (Cluster(5, 8, 2, "srun", 1), 4)
+
+
+@pytest.mark.parametrize(("visible", "devices"), [(1, [0]), (4, [2])], ids=["--gpus-per-task=1", "--gpus-per-node=4"])
+def test_slurm_task_takes_its_own_gpu(monkeypatch, visible, devices):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: visible)
+    layout = Cluster(6, 8, 2, "srun", local_rank=2).trainer_layout("cuda")
+    assert layout.devices == devices and (layout.nodes, layout.environment.local_rank()) == (8, 0)
+
+
+@pytest.mark.parametrize(("launcher", "cure"), [("srun", "--gpus-per-task=1"), ("torchrun", "--nproc-per-node=2")])
+def test_more_ranks_than_gpus_are_refused(monkeypatch, launcher, cure):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    with pytest.raises(UserError, match=cure):
+        Cluster(2, 4, 1, launcher, local_rank=2).trainer_layout("cuda")
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_slurm_step_with_ntasks_alone_finishes_a_run(two_ranks, ppo_job, strategy):
+    two_ranks(*ppo_job, f"hardware={strategy}", "max_steps=1", "output_dir=run", launcher="srun")
+    assert json.loads(Path("run/summary.json").read_text())["world_size"] == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("hardware", ["cpu", "ddp"])
+def test_trial_that_submitit_warns_is_saved_requeued_and_resumed(ppo_job, hardware):
+    job = [*ppo_job, f"reward.function={REWARDS}:WarnedBySubmitit", f"hardware={hardware}", "max_steps=5"]
+    result = run_script(
+        "-m", *job, "hydra/launcher=submitit_local", "hydra.launcher.timeout_min=60", "output_dir=sweep"
+    )
+    assert result.status == 0, result.err
+    assert "Resuming after step" in "".join(log.read_text() for log in Path("sweep").rglob("*_log.err"))
+    assert [line["step"] for line in untimed("sweep/0")] == [1, 2, 3, 4, 5]
 
 
 def test_sweep_ranks_its_trials_and_one_that_fails_costs_no_other(command, ppo_job):

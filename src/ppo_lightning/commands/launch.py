@@ -1,21 +1,14 @@
-"""Where a run's ranks come from: torchrun, SLURM, or processes that torch starts here for this run alone."""
+"""Starting a run's ranks on this machine, where no launcher has."""
 
 import multiprocessing
 import os
 import signal
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from lightning.fabric.plugins.environments.lightning import find_free_network_port
-from lightning.pytorch.plugins.environments import (
-    ClusterEnvironment,
-    LightningEnvironment,
-    SLURMEnvironment,
-    TorchElasticEnvironment,
-)
 from torch import distributed
 from torch.multiprocessing import ProcessExitedException, ProcessRaisedException, start_processes
 
@@ -28,34 +21,6 @@ GRACE_SECONDS = 5
 """How long the other ranks get to end by themselves after one has died."""
 LONGEST_MESSAGE = 2000
 """The ranks' messages wait in a pipe until all have ended."""
-
-
-@dataclass(frozen=True)
-class Cluster:
-    rank: int = 0
-    ranks: int = 1
-    nodes: int = 1
-    launcher: str | None = None
-
-    @classmethod
-    def around(cls) -> "Cluster":
-        """Return what this process is a rank of. A batch script's own shell, outside `srun`, is not one."""
-        env = os.environ
-        if {"RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"} <= env.keys():
-            ranks = int(env["WORLD_SIZE"])
-            return cls(int(env["RANK"]), ranks, ranks // int(env["LOCAL_WORLD_SIZE"]), "torchrun")
-        if (ranks := int(env.get("SLURM_STEP_NUM_TASKS", 1))) > 1:
-            return cls(int(env["SLURM_PROCID"]), ranks, int(env["SLURM_STEP_NUM_NODES"]), "srun")
-        return cls()
-
-    @property
-    def local_ranks(self) -> int:
-        return self.ranks // self.nodes
-
-    def environment(self) -> ClusterEnvironment:
-        if self.launcher == "srun":
-            return SLURMEnvironment(auto_requeue=False)
-        return TorchElasticEnvironment() if self.launcher else LightningEnvironment()
 
 
 def on_new_ranks(count: int, work: Callable[..., Any], *arguments: Any) -> Any:
@@ -80,7 +45,9 @@ def on_new_ranks(count: int, work: Callable[..., Any], *arguments: Any) -> Any:
             signal.signal(number, handler)
     if outcomes.empty():
         raise UserError("The ranks lost touch with each other. Run the same command with resume=auto.")
-    if isinstance(outcome := outcomes.get(), BaseException):
+    if isinstance(outcome := outcomes.get(), Unfinished) and relay.received:
+        raise Unfinished(128 + relay.received)  # The ranks know only the signal that was passed on to them.
+    if isinstance(outcome, BaseException):
         raise outcome
     return outcome
 

@@ -5,8 +5,8 @@ import shutil
 
 import torch
 
+from ppo_lightning.commands.cluster import Cluster
 from ppo_lightning.commands.devices import choose_accelerator, choose_precision
-from ppo_lightning.commands.launch import Cluster
 from ppo_lightning.config.run import RunSettings
 from ppo_lightning.config.stages import StageConfig
 from ppo_lightning.data.formatter import TextFormat

@@ -10,8 +10,9 @@ from typing import Any
 from lightning import Trainer
 from lightning.pytorch.callbacks import LambdaCallback
 
+from ppo_lightning.commands.cluster import Cluster
 from ppo_lightning.commands.devices import choose_accelerator, choose_precision, choose_strategy, count_devices
-from ppo_lightning.commands.launch import Cluster, leave_process_group, on_new_ranks
+from ppo_lightning.commands.launch import leave_process_group, on_new_ranks
 from ppo_lightning.commands.preflight import check_before_loading
 from ppo_lightning.config.run import RunSettings
 from ppo_lightning.config.stages import FORMAT_VERSION, StageConfig
@@ -38,8 +39,8 @@ log = logging.getLogger(__name__)
 def train(config: StageConfig, run: RunSettings, folder: RunFolder) -> dict[str, Any] | None:
     """Train to the end on every rank, and export the model. Return the summary, which only the first rank has."""
     choose_precision(config.hardware)
-    cluster, devices = Cluster.around(), count_devices(config.hardware)
-    if not cluster.launcher and (devices > 1 or config.hardware.strategy != "auto"):
+    cluster = Cluster.around()
+    if not cluster.launcher and ((devices := count_devices(config.hardware)) > 1 or config.hardware.strategy != "auto"):
         folder.checkpoints_to_resume(run.resume)  # A refusal need not wait for the ranks to start.
         return on_new_ranks(devices, train, config, run, folder)
     if config.hardware.devices not in (None, cluster.local_ranks):
@@ -97,16 +98,18 @@ def _train(
 
 
 def _trainer(config: StageConfig, cluster: Cluster, steps: int, callbacks: list[Any], validates: bool) -> Trainer:
+    accelerator = choose_accelerator(config.hardware)
+    layout = cluster.trainer_layout(accelerator)
     return Trainer(
-        accelerator=choose_accelerator(config.hardware),
+        accelerator=accelerator,
         strategy=choose_strategy(config.hardware, cluster.ranks),
-        devices=cluster.local_ranks,
-        num_nodes=cluster.nodes,
+        devices=layout.devices,
+        num_nodes=layout.nodes,
         precision=choose_precision(config.hardware),  # type: ignore[arg-type]
         max_steps=steps,
         max_epochs=-1,
         callbacks=callbacks,
-        plugins=[AtomicIO(), cluster.environment()],
+        plugins=[AtomicIO(), layout.environment],
         logger=False,
         num_sanity_val_steps=-1,
         val_check_interval=1,

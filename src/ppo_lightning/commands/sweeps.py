@@ -5,6 +5,7 @@ import json
 import math
 import os
 import re
+import signal
 import sys
 import traceback
 from collections.abc import Callable
@@ -18,7 +19,7 @@ from rich.table import Column, Table
 
 from ppo_lightning.commands.mistakes import explain, is_expected
 from ppo_lightning.config.run import SweepSettings
-from ppo_lightning.errors import UserError, first_line
+from ppo_lightning.errors import Unfinished, UserError, first_line
 from ppo_lightning.files import remove, write_json
 from ppo_lightning.terminal import printable, stderr, stdout
 
@@ -26,8 +27,11 @@ RESULTS = ".trials"
 """The folder through which trials, wherever they run, report to the process that started them."""
 
 
-def run_trial(train: Callable[[], dict[str, Any] | None], settings: SweepSettings, stage: str) -> float:
-    """Return the trial's metric. A failed trial is reported and returns NaN, so that the others go on."""
+def run_trial(train: Callable[[bool], dict[str, Any] | None], settings: SweepSettings, stage: str) -> float:
+    """Return the trial's metric. A failed trial is reported and returns NaN, so that the others go on.
+
+    `train` is told whether this is a trial that has begun before, and that its launcher has requeued.
+    """
     from ppo_lightning.stages.spec import spec_of  # Only now, since torch takes seconds to import.
 
     hydra, metric = HydraConfig.get(), settings.metric or spec_of(stage).goal.metric
@@ -35,12 +39,16 @@ def run_trial(train: Callable[[], dict[str, Any] | None], settings: SweepSetting
     result: dict[str, Any] = {"folder": hydra.runtime.output_dir, "overrides": [*hydra.overrides.task]}
     result |= {"metric": metric, "best": best}
     report = Path(hydra.sweep.dir, RESULTS, f"{hydra.job.num}.json")
+    is_requeued = report.exists()
     if os.environ.get("SLURM_PROCID", "0") == "0":
         write_json(report, result | {"error": "it did not finish"})  # This stands if the trial is killed.
     try:
-        if (summary := train()) is None:
+        if (summary := train(is_requeued)) is None:
             return math.nan  # Another rank has it.
         result |= {"value": summary["after"].get(metric), "kl": summary["after"].get("val/kl")}
+    except Unfinished as stop:
+        _tell_launcher(stop)
+        raise
     except Exception as error:
         message = explain(error, "train") if is_expected(error) else traceback.format_exc()
         stderr.print(printable(f"Error in trial {hydra.job.num}: {message}"))
@@ -48,6 +56,12 @@ def run_trial(train: Callable[[], dict[str, Any] | None], settings: SweepSetting
     _free_memory()
     write_json(report, result)
     return math.nan if result.get("value") is None else result["value"]
+
+
+def _tell_launcher(stop: Unfinished) -> None:
+    """Now that the trial has saved, give its signal to the launcher's own handler, by which submitit requeues it."""
+    if callable(handler := signal.getsignal(stop.signal)) and handler is not signal.default_int_handler:
+        handler(stop.signal, None)
 
 
 class Ranking(Callback):

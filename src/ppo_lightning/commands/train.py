@@ -1,5 +1,6 @@
 """`ppo-train`"""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -43,14 +44,14 @@ def _run_or_trial(values: Values, given: list[str]) -> float | None:
         raise UserError(NO_HEADER)
     sweep = parse(RunSettings, {"sweep": values["sweep"]}).sweep
     if HydraConfig.get().mode == RunMode.MULTIRUN:
-        return run_trial(lambda: _train(values, given), sweep, values["stage"])
+        return run_trial(partial(_train, values, given), sweep, values["stage"])
     if sweep != SweepSettings():
         raise UserError("The settings of sweep are for several trials. Add -m, or remove them.")
     _train(values, given)
     return None
 
 
-def _train(values: Values, given: list[str]) -> dict[str, Any] | None:
+def _train(values: Values, given: list[str], is_requeued: bool = False) -> dict[str, Any] | None:
     if values["data"]["val"] and "data.val" not in given and _has_a_presets_val_alone(values["data"]):
         values["data"]["val"] = None
     if values["resume"] not in (None, "auto"):
@@ -63,6 +64,8 @@ def _train(values: Values, given: list[str]) -> dict[str, Any] | None:
 
     path = Path(HydraConfig.get().runtime.output_dir)
     folder = RunFolder(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+    if is_requeued and folder.entries:
+        run.resume = "auto"
     return train(config, run, folder)
 
 

@@ -12,8 +12,8 @@ from ppo_lightning.terminal import stderr
 
 log = logging.getLogger(__name__)
 
-STOPS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP") if hasattr(signal, name)]
-"""Ctrl-C, a pre-emption, the warning that SLURM is usually asked to send, and a closed terminal."""
+STOPS = [getattr(signal, x) for x in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGHUP") if hasattr(signal, x)]
+"""Ctrl-C, a pre-emption, the warnings that sbatch scripts and submitit ask SLURM for, and a closed terminal."""
 
 
 def heeded_stops() -> list[int]:
