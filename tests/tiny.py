@@ -4,6 +4,8 @@ import torch
 import transformers as hf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
+from tests.architectures import MULTIMODAL, tiny_config
+
 WORDS = "the film was good great fine bad awful dull and very a story plot yes no cat dog is it Human Assistant"
 CHATML = (
     "{{ bos_token or '' }}{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
@@ -100,8 +102,12 @@ def save(folder, architecture="gpt2", tok=None, labels=None, seed=0, **options):
     ids = {"eos_token_id": 0, "bos_token_id": tok.bos_token_id, "pad_token_id": tok.pad_token_id}
     # Weights as small as the usual 0.02 would hide most faults behind nearly uniform outputs.
     spread = "init_std" if architecture in ("opt", "bart") else "initializer_range"
-    config = ARCHITECTURES[architecture](**ids | {"vocab_size": len(tok), spread: 0.15} | options)
+    options = ids | {"vocab_size": len(tok), spread: 0.15} | options
+    is_own = architecture in ARCHITECTURES
+    config = ARCHITECTURES[architecture](**options) if is_own else tiny_config(architecture, **options)
     auto = hf.AutoModel if architecture in ENCODERS else hf.AutoModelForCausalLM
+    if architecture in MULTIMODAL:
+        auto = hf.AutoModelForImageTextToText
     if labels:
         config.id2label, config.label2id = dict(enumerate(labels)), {label: i for i, label in enumerate(labels)}
         auto = hf.AutoModelForSequenceClassification

@@ -7,6 +7,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from ppo_lightning.budget import Budget
+from ppo_lightning.families import towers
 
 
 def blocks(model: nn.Module) -> dict[str, nn.Module]:
@@ -16,6 +17,12 @@ def blocks(model: nn.Module) -> dict[str, nn.Module]:
         if isinstance(module, nn.ModuleList) and not any(name.startswith(f"{block}.") for block in found):
             found |= {f"{name}.{index}": block for index, block in enumerate(module)}
     return found
+
+
+def text_blocks(model: nn.Module) -> dict[str, nn.Module]:
+    """Return the blocks that text passes through."""
+    left_out = tuple(f"{name}." for name in towers(model))
+    return {name: block for name, block in blocks(model).items() if not name.startswith(left_out)}
 
 
 def allow_checkpointing(model: nn.Module, budget: Budget) -> None:

@@ -1,7 +1,8 @@
 """Finding what a model name stands for, and loading its config and tokenizer, with errors that name the cure."""
 
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from copy import deepcopy
 from dataclasses import dataclass
@@ -10,10 +11,10 @@ from typing import Any
 
 import torch
 from huggingface_hub.errors import GatedRepoError
+from safetensors import safe_open
 from transformers import (
     AutoConfig,
     AutoModel,
-    AutoModelForCausalLM,
     AutoTokenizer,
     GenerationConfig,
     PreTrainedConfig,
@@ -25,10 +26,14 @@ from transformers.utils import cached_file
 from ppo_lightning.config.groups import ModelSettings
 from ppo_lightning.config.rewards import ModelTerm
 from ppo_lightning.errors import UserError, first_line
+from ppo_lightning.families import is_multimodal, language_model_class, rope_switch
 from ppo_lightning.origins import as_it_was
 
 # These count positions from 2, so their context is that much shorter than their table of positions.
 OFFSET_POSITIONS = {"camembert", "longformer", "mpnet", "roberta", "xlm-roberta"}
+EMBEDDED_TOKENS = "embedded_tokens"
+"""The attribute in which a tokenizer from a `Source` has the number of tokens that its model has embeddings for."""
+_EMBEDDING_WEIGHT = re.compile(r"\.(embed_tokens|embeddings|wte|embed_in|embed_out|lm_head)(\.base_layer)?\.weight$")
 
 
 @dataclass(frozen=True)
@@ -77,9 +82,10 @@ class Source:
     def meta_model(self, auto_class: Any = None) -> PreTrainedModel:
         """Return the model's shape, without any weights. By default it has the LM head that it was saved with."""
         config = self.config()
-        is_lm = any(name.endswith(("CausalLM", "LMHeadModel")) for name in config.architectures or ())
+        endings = ("CausalLM", "LMHeadModel", *["ConditionalGeneration"] * is_multimodal(config))
+        is_lm = any(name.endswith(endings) for name in config.architectures or ())
         with self.loading(), torch.device("meta"):
-            auto_class = auto_class or (AutoModelForCausalLM if is_lm else AutoModel)
+            auto_class = auto_class or (language_model_class(config) if is_lm else AutoModel)
             return auto_class.from_config(config, trust_remote_code=self.trusted)
 
     def config(self) -> PreTrainedConfig:
@@ -94,9 +100,39 @@ class Source:
         positions = getattr(config, "max_position_embeddings", None)
         return positions and positions - self.soft_tokens - 2 * (config.model_type in OFFSET_POSITIONS)
 
+    def sampling_context(self) -> int | None:
+        """Return the most tokens within which a sample's probabilities do not depend on how long it will become."""
+        switch = rope_switch(self.config())
+        return min(filter(None, (self.context(), switch and switch - self.soft_tokens)), default=None)
+
+    def adapter_embeddings(self) -> int | None:
+        """Return for how many tokens the adapter brings embeddings of its own, which may be more than its base has."""
+        if not (path := self.adapter and self.file("adapter_model.safetensors")):
+            return None
+        with self.loading(), safe_open(path, "pt") as weights:
+            names = filter(_EMBEDDING_WEIGHT.search, weights.keys())
+            return max((weights.get_slice(name).get_shape()[0] for name in names), default=None)
+
     def tokenizer(self) -> PreTrainedTokenizerBase:
-        if self.own_tokenizer is not None:
-            return self.own_tokenizer
+        tokenizer = self._stored_tokenizer() if self.own_tokenizer is None else self.own_tokenizer
+        embedded = self.adapter_embeddings() or getattr(self.config().get_text_config(), "vocab_size", None)
+        setattr(tokenizer, EMBEDDED_TOKENS, embedded)
+        check_embedded(tokenizer, [tokenizer.eos_token_id or 0])
+        return tokenizer
+
+    def eos_ids(self) -> set[int]:
+        """Return the ids that the model's configs call EOS. No other generation default is ever read."""
+        return _as_set(getattr(self.config().get_text_config(), "eos_token_id", None)) | self.plain_stops()
+
+    def plain_stops(self) -> set[int]:
+        """Return the ids at which `generate` stops in plain transformers, which reads no adapter's settings."""
+        if self.model is not None:
+            return _as_set(self.model.generation_config.eos_token_id)
+        with suppress(OSError):
+            return _as_set(GenerationConfig.from_pretrained(self.base).eos_token_id)
+        return _as_set(getattr(self.config().get_text_config(), "eos_token_id", None))
+
+    def _stored_tokenizer(self) -> PreTrainedTokenizerBase:
         name = self.top if self.file("tokenizer_config.json") else self.base
         with self.loading():
             tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=self.trusted)
@@ -106,14 +142,6 @@ class Source:
         if tokenizer.eos_token is None and (stated := [id_ for id_ in self.eos_ids() if id_ < len(tokenizer)]):
             tokenizer.eos_token = tokenizer.convert_ids_to_tokens(min(stated))  # Galactica's names none itself.
         return tokenizer
-
-    def eos_ids(self) -> set[int]:
-        """Return the ids that the model's configs call EOS. No other generation default is ever read."""
-        stated = [getattr(self.config().get_text_config(), "eos_token_id", None)]
-        with suppress(OSError):
-            defaults = self.model.generation_config if self.model else GenerationConfig.from_pretrained(self.base)
-            stated.append(defaults.eos_token_id)
-        return {id_ for ids in stated if ids is not None for id_ in (ids if isinstance(ids, list) else [ids])}
 
     @contextmanager
     def loading(self) -> Iterator[None]:
@@ -138,6 +166,24 @@ class Source:
             f"Check the name and the network, set HF_TOKEN if the model is gated or private, "
             f"or download it elsewhere and set {self.key} to its folder."
         )
+
+
+def is_embedded(tokenizer: PreTrainedTokenizerBase, id_: int) -> bool:
+    return id_ < (vars(tokenizer).get(EMBEDDED_TOKENS) or id_ + 1)
+
+
+def check_embedded(tokenizer: PreTrainedTokenizerBase, ids: Sequence[int]) -> None:
+    """Refuse tokens that the model cannot read. A tokenizer may have some that are never used, as Gemma 3's has."""
+    if ids and not is_embedded(tokenizer, highest := max(ids)):
+        raise UserError(
+            f"The token {tokenizer.convert_ids_to_tokens(highest)} is number {highest} of the tokenizer, but "
+            f"{tokenizer.name_or_path or 'the model'} has embeddings for only {vars(tokenizer)[EMBEDDED_TOKENS]}. "
+            "Call model.resize_token_embeddings(len(tokenizer)) and save the model again, or use its own tokenizer."
+        )
+
+
+def _as_set(ids: int | list[int] | None) -> set[int]:
+    return set() if ids is None else {*ids} if isinstance(ids, list) else {ids}
 
 
 def locate_model(settings: ModelSettings | ModelTerm, group: str = "model") -> Source:

@@ -1,6 +1,6 @@
 """Token sequences, and how they are grouped into forward passes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from heapq import heappop, heappush
 from math import ceil
 from typing import NamedTuple
@@ -82,6 +82,15 @@ def padded_groups(lengths: Sequence[int], budget: int, slack: int = 0) -> list[l
         groups[-1].append(index)
         real += lengths[index]
     return groups
+
+
+def apart_at(
+    border: int | None, lengths: Sequence[int], grouping: Callable[[list[int]], list[list[int]]]
+) -> list[list[int]]:
+    """Return the groups that `grouping` makes of the indices of lengths up to `border`, and then of the others."""
+    is_longer = [border is not None and length > border for length in lengths]
+    sides = ([index for index, own in enumerate(is_longer) if own == side] for side in (False, True))
+    return [[side[place] for place in group] for side in sides if side for group in grouping(side)]
 
 
 def shared_length(first: Sequence[object], second: Sequence[object]) -> int:

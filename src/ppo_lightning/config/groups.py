@@ -53,7 +53,9 @@ class LoraSettings:
     alpha: Positive | None = None
     """Updates are scaled by alpha / r. `null` is twice a given `r`, and otherwise 32."""
     target_modules: Strings | None = None
-    """Names of the linear layers to adapt. `null` is all of those inside the transformer's blocks."""
+    """Names of the linear layers or experts' weights to adapt. `null` is the linear layers of the text's blocks."""
+    experts: bool | None = None
+    """Adapt every expert of a mixture of experts too. `null` is no, or as the adapter which training continues."""
     layers: Count | None = None
     """Adapt only the top N blocks. `null` is all."""
 

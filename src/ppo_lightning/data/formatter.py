@@ -25,6 +25,7 @@ from ppo_lightning.data.layouts import Record
 from ppo_lightning.data.reading import Reading
 from ppo_lightning.data.templates import text_or_file
 from ppo_lightning.errors import UserError
+from ppo_lightning.pretrained import check_embedded
 from ppo_lightning.sequences import shared_length
 
 SAVED_VARIABLES = "chat_template_kwargs"
@@ -51,6 +52,7 @@ class Formatter:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, text_format: TextFormat) -> None:
         self.tokenizer, self.format = tokenizer, text_format
         self.opening, self.closing = _added_tokens(tokenizer)
+        check_embedded(tokenizer, self.opening + self.closing)
 
     @classmethod
     def choose(
@@ -144,7 +146,9 @@ class Formatter:
 
     def encode(self, text: str) -> list[int]:
         """Return the tokens of `text`, with none added."""
-        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        ids: list[int] = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        check_embedded(self.tokenizer, ids)
+        return ids
 
     def plain_ids(self, text: str) -> list[int]:
         """Return the tokens of `text` after the tokenizer's opening ones, which are never doubled."""

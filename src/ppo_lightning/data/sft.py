@@ -1,7 +1,7 @@
 """From a record to SFT's sequences, with the spans that the loss covers."""
 
 from array import array
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from ppo_lightning.data.chat_template import survives, unopened
@@ -24,10 +24,13 @@ class Draft(NamedTuple):
     notes: tuple[str, ...] = ()
 
 
-def sft_examples(record: Record, formatter: Formatter, all_text: bool, restores: bool = True) -> list[Example[Tokens]]:
+def sft_examples(
+    record: Record, formatter: Formatter, all_text: bool, restores: bool = True, stops: Collection[int] = ()
+) -> list[Example[Tokens]]:
     """Return one example or, for a long conversation or a long text without a prompt, one for each window.
 
-    It `restores` what the chat template would remove from the assistant's turns.
+    It `restores` what the chat template would remove from the assistant's turns. `stops` are tokens, one of which
+    must follow whatever else ends a completion.
     """
     if is_empty(record.completion) and record.reply_fields.keys().isdisjoint(REASONING_KEYS):
         raise Dropped("an empty completion")
@@ -37,7 +40,7 @@ def sft_examples(record: Record, formatter: Formatter, all_text: bool, restores:
         drafts = [_exchange(str(record.prompt), record.completion, formatter)]
     else:
         drafts = list(_text_windows(record.completion, formatter))
-    examples = [_finish(draft, formatter, all_text) for draft in drafts]
+    examples = [_finish(_with_a_stop(draft, formatter, stops), formatter, all_text) for draft in drafts]
     if not (examples := [example for example in examples if example.item.targets]):
         raise Dropped("no token to learn")
     return examples
@@ -125,6 +128,17 @@ def _with_eos(ids: list[int], formatter: Formatter) -> list[int]:
     if (eos := formatter.tokenizer.eos_token_id) is None:
         raise UserError("The tokenizer has no EOS token, so the model could not learn to stop. Set its eos_token.")
     return ids if ids[-1:] == [eos] else [*ids, eos]
+
+
+def _with_a_stop(draft: Draft, formatter: Formatter, stops: Collection[int]) -> Draft:
+    if not stops or draft.ids[-1] in stops or draft.ids[-1] not in formatter.eos_ids(set()):
+        return draft
+    if not formatter.fits(ids := [*draft.ids, min(stops)]):
+        return draft
+    note = "an end at which the base model does not stop, so that its EOS is trained after it"
+    return draft._replace(
+        ids=ids, spans=[*draft.spans[:-1], (draft.spans[-1][0], len(ids))], notes=(*draft.notes, note)
+    )
 
 
 def _finish(draft: Draft, formatter: Formatter, all_text: bool) -> Example[Tokens]:

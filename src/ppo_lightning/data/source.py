@@ -1,5 +1,6 @@
 """Reading a data source for a stage, with an account of every row."""
 
+import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -25,6 +26,8 @@ from ppo_lightning.data.sft import sft_examples
 from ppo_lightning.errors import UserError
 from ppo_lightning.pretrained import Source
 
+log = logging.getLogger(__name__)
+
 BY_FIRST_RULES = "what a new run would read otherwise, as docs/resuming.md lists; this one goes on as it began"
 
 
@@ -39,6 +42,8 @@ class DataReader:
     new_tokens: int = 0
     all_text: bool = False
     """Whether an exchange's prompt is trained too."""
+    for_adapter: bool = False
+    """Whether an adapter is trained, which has to stop where its base's settings say."""
     reading: Reading = field(default_factory=Reading.new)
     given: dict[str, list[Row]] = field(default_factory=dict)
     """Rows that take the place of the files of `data.train` and `data.val`."""
@@ -49,8 +54,10 @@ class DataReader:
         return cls(settings, model, "prompt", new_tokens)
 
     @classmethod
-    def for_exchanges(cls, settings: DataSettings, model: Source, all_text: bool = False) -> "DataReader":
-        return cls(settings, model, "exchange", all_text=all_text)
+    def for_exchanges(
+        cls, settings: DataSettings, model: Source, all_text: bool = False, for_adapter: bool = False
+    ) -> "DataReader":
+        return cls(settings, model, "exchange", all_text=all_text, for_adapter=for_adapter)
 
     @classmethod
     def for_preferences(cls, settings: DataSettings, model: Source) -> "DataReader":
@@ -75,7 +82,7 @@ class DataReader:
         return Formatter.choose(
             self.model.tokenizer(),
             settings,
-            prompt_room(self.model.context(), self.new_tokens),
+            prompt_room(self._context(), self.new_tokens),
             asks=first.asks,
             generates=generates,
             template=self.layout.template.text if self.layout.template else None,
@@ -118,6 +125,18 @@ class DataReader:
         account.unused_columns, account.unused_fields = self.layout.unused(columns), pitfalls.unused_fields
         if account.dropped.total() == account.read:
             raise UserError(f"{account}\nNo row is left. Check data.columns; ppo-preview shows how rows are read.")
+
+    def _context(self) -> int | None:
+        stated, within = self.model.context(), self.model.sampling_context()
+        if not self.new_tokens or self.reading.has_first_rules:
+            return stated
+        if within != stated:
+            log.info(
+                "Prompt and completion stay within %d tokens. Past that, this model's LongRoPE changes the "
+                "probabilities of the tokens that it has already sampled.",
+                within,
+            )
+        return within
 
     def _read(self, key: str, account: Account) -> Iterator[tuple[Row, Record | Incomplete]]:
         source, settings = self._source(key), self.settings
@@ -179,7 +198,9 @@ class DataReader:
 
     @cached_property
     def _encode(self) -> Callable[[Record, Formatter], list[Example[Any]]]:
-        sft = partial(sft_examples, all_text=self.all_text, restores=not self.reading.has_first_rules)
+        is_current = not self.reading.has_first_rules
+        stops = self.model.plain_stops() if self.for_adapter and is_current else set()
+        sft = partial(sft_examples, all_text=self.all_text, restores=is_current, stops=stops)
         return {"prompt": prompt_examples, "exchange": sft, "preference": reward_examples}[self.reads]  # type: ignore[return-value]
 
     def _source(self, key: str) -> str:

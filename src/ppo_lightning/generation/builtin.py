@@ -33,7 +33,7 @@ class BuiltinEngine:
 
     @property
     def has_exact_logprobs(self) -> bool:
-        return self.policy.backbone.is_float32 and self.choice.status is True
+        return self.policy.backbone.is_float32
 
     @property
     def fast_paths(self) -> FastPaths:

@@ -178,3 +178,28 @@ class GrowingCache:
         self._mask = pad(self._mask, (0, 1), value=1)
         hidden, self._cache = backbone.step(tokens[:, None], self._mask, positions[:, None], self._cache)
         return hidden
+
+
+class NoCache:
+    """The last resort, for a model whose own cache is not exact: a full pass over each row for every token."""
+
+    refills = False
+
+    def __init__(self, backbone: Backbone, slots: int, capacity: int) -> None:
+        self._rows: list[list[int]] = []
+
+    def prefill(self, slots: Sequence[int], rows: Rows) -> None:
+        self._rows = [list(row) for row in rows]
+
+    def keep(self, slots: Sequence[int]) -> None:
+        self._rows = [self._rows[slot] for slot in slots]
+
+    def view(self, rows: int, length: int) -> "NoCache":
+        return self
+
+    def feed(self, backbone: Backbone, tokens: Tensor, positions: Tensor) -> Tensor:
+        fed = zip(self._rows, tokens.tolist(), positions.tolist(), strict=True)
+        rows = self._rows = [[*row[:position], token] for row, token, position in fed]
+        at_once = max(backbone.placement.budget.max_tokens // max(map(len, rows)), 1)
+        parts = (rows[start : start + at_once] for start in range(0, len(rows), at_once))
+        return torch.cat([backbone.hidden(part, [[len(row) - 1] for row in part]) for part in parts])

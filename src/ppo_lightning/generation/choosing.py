@@ -6,11 +6,12 @@ import math
 
 import torch
 
-from ppo_lightning.blocks import blocks
+from ppo_lightning.blocks import text_blocks
+from ppo_lightning.errors import UserError
 from ppo_lightning.fast_paths import TURNED_OFF, FastPaths, Status, checked
 from ppo_lightning.generation.acceleration import CudaGraphs, bind_compiled, never_waits
 from ppo_lightning.generation.batch import LENGTH_STEP, Batch, Job
-from ppo_lightning.generation.cache import PreallocatedCache
+from ppo_lightning.generation.cache import NoCache, PreallocatedCache
 from ppo_lightning.generation.engine import Decoding, Request
 from ppo_lightning.generation.method import Method
 from ppo_lightning.generation.scheduler import decode
@@ -41,12 +42,7 @@ class Choice:
         self.max_new_tokens, self.trains, budget = max_new_tokens, trains, self.placement.budget
         with self.placement.unsharded():
             self.fast_paths: FastPaths = {"continuous_batching": self._try_preallocating()}
-            # The plain way has nothing to fall back to, but the trainer must know whether to trust it.
-            self.status = self.fast_paths["continuous_batching"] is True or self._try(self.method, WHOLE_DISTRIBUTION)
-            if self.status is not True:
-                log.warning(
-                    "This model decodes otherwise than it scores, so its samples may be wrong: %s.", self.status
-                )
+            self.fast_paths["kv_cache"] = self.fast_paths["continuous_batching"] is True or self._try_own_cache()
             self.fast_paths["decoding_weights"] = budget.retrying("sampling", self._try_weights, budget.stop_copying)
             self.fast_paths["compile"] = self._try_compiling()
             self.fast_paths["cuda_graph"] = self._try_cuda_graphs()
@@ -61,6 +57,17 @@ class Choice:
         if (packing := self.policy.fast_paths["packed_rows"]) is not True:
             return packing
         return self._try(self.method._replace(cache=PreallocatedCache), WHOLE_DISTRIBUTION)
+
+    def _try_own_cache(self) -> Status:
+        if (status := self._try(self.method, WHOLE_DISTRIBUTION)) is True:
+            return status
+        if (plainest := self._try(self.method._replace(cache=NoCache), WHOLE_DISTRIBUTION)) is not True:
+            raise UserError(
+                f"This {self.policy.lm.config.model_type} model gives a token one probability when it is sampled and "
+                f"another when it is scored, even without a cache ({plainest}). It is not causal, or its rows affect "
+                "each other. Use another model."
+            )
+        return status
 
     def _try_weights(self) -> Status:
         if not self.placement.kernels:
@@ -98,7 +105,7 @@ class Choice:
         """Decide by the job and not by the run's length, so that a run which is extended rounds as a whole one does."""
         if not self.trains or (rule := COMPILING_PAYS.get(self.policy.device.type)) is None:
             return False
-        (fewest_tokens, smallest, largest), block = rule, next(iter(blocks(self.policy.lm).values()))
+        (fewest_tokens, smallest, largest), block = rule, next(iter(text_blocks(self.policy.lm).values()))
         return self.max_new_tokens >= fewest_tokens and smallest <= sum(x.numel() for x in block.parameters()) < largest
 
     def _try_cuda_graphs(self) -> Status:

@@ -71,7 +71,7 @@ def chat_sampler(
     source: Source, placement: Placement, sampling: SamplingSettings, data: DataSettings
 ) -> Sampler[BuiltinEngine]:
     """Return a sampler that holds conversations or, with `data.chat_template=false`, continues plain text."""
-    tokenizer, room = source.tokenizer(), prompt_room(source.context(), sampling.max_new_tokens)
+    tokenizer, room = source.tokenizer(), prompt_room(source.sampling_context(), sampling.max_new_tokens)
     formatter = Formatter.choose(tokenizer, data, room, asks=True)
     if data.chat_template in ("auto", True) and not tokenizer.chat_template:
         log.info("%s was not trained to chat, so it gets a transcript of `Human:` and `Assistant:`.", source.top)

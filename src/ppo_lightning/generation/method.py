@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from ppo_lightning.generation.acceleration import Binder, CudaGraphs, bind_eager
-from ppo_lightning.generation.cache import GrowingCache, PreallocatedCache
+from ppo_lightning.generation.cache import GrowingCache, NoCache, PreallocatedCache
 from ppo_lightning.generation.step import DecodeStep
 from ppo_lightning.generation.weights import DecodingWeights
 
@@ -16,7 +16,7 @@ class Method(NamedTuple):
     """The defaults are the plain way."""
 
     step: DecodeStep
-    cache: type[PreallocatedCache | GrowingCache] = GrowingCache
+    cache: type[PreallocatedCache | GrowingCache | NoCache] = GrowingCache
     weights: DecodingWeights | None = None
     bind: Binder = bind_eager
     fewest_rows: int = 1

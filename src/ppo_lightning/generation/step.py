@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ppo_lightning.generation.cache import CacheView, GrowingCache
+from ppo_lightning.generation.cache import CacheView, GrowingCache, NoCache
 from ppo_lightning.generation.engine import Decoding
 from ppo_lightning.models.backbone import Backbone
 from ppo_lightning.models.head import Head
@@ -53,7 +53,7 @@ class DecodeStep(NamedTuple):
     eos_ids: Tensor
     readout: Readout | None
 
-    def run(self, states: Tensor, noise: Tensor, cache: CacheView | GrowingCache) -> tuple[Tensor, Tensor]:
+    def run(self, states: Tensor, noise: Tensor, cache: CacheView | GrowingCache | NoCache) -> tuple[Tensor, Tensor]:
         """Advance `states` [rows, RowState] in place. A row that has ended stays as it is.
 
         `noise` is [rows, tokens, 2]. Return [rows, Drawn], and each row's kept tokens from the likeliest down.

@@ -1,16 +1,22 @@
 """LoRA and soft prompts: adding a new adapter, or continuing an earlier one."""
 
+import warnings
+from copy import deepcopy
 from itertools import cycle, islice
 
 import torch
 from peft import LoraConfig, PeftConfig, PeftModel, PromptTuningConfig, get_peft_model
+from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils.other import AuxiliaryTrainingWrapper
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from ppo_lightning.blocks import blocks
+from ppo_lightning.blocks import text_blocks
 from ppo_lightning.config.groups import LoraSettings, PromptSettings
 from ppo_lightning.errors import UserError
+from ppo_lightning.families import is_multimodal
+from ppo_lightning.models.lora_targets import Targets
 from ppo_lightning.pretrained import Source
 
 DEFAULT_RANK = 16
@@ -27,24 +33,13 @@ def add_lora(
     model: PreTrainedModel, settings: LoraSettings, task: str | None, heads: list[str] | None = None
 ) -> PeftModel:
     """Return `model` with a new adapter, which changes nothing yet. `heads` are trained in full and saved with it."""
-    top = list(blocks(model).items())[-settings.layers if settings.layers else 0 :]
-    layers = {
-        name: module
-        for prefix, block in top
-        for name, module in block.named_modules(prefix=prefix)
-        if isinstance(module, nn.Linear | Conv1D)
-    }
-    if settings.target_modules is not None:
-        present = ", ".join(sorted({name.rpartition(".")[2] for name in layers}))
-        for target in settings.target_modules or ["nothing"]:
-            if not any(f".{name}".endswith(f".{target}") for name in layers):
-                raise UserError(f"adapter.target_modules names {target}, so there is nothing to train. Use: {present}.")
-        endings = tuple(f".{target}" for target in settings.target_modules)
-        layers = {name: module for name, module in layers.items() if f".{name}".endswith(endings)}
+    (possible := Targets.possible(model, settings.layers)).check(settings)
+    layers, experts = possible.chosen(settings)
     config = LoraConfig(
         r=settings.r or default_rank(model.get_input_embeddings().weight.shape[1]),
         lora_alpha=settings.alpha or 2 * (settings.r or DEFAULT_RANK),
         target_modules=list(layers),
+        target_parameters=list(experts) or None,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in layers.values()),
         modules_to_save=heads,
         task_type=task,
@@ -58,13 +53,44 @@ def load_adapter(model: PreTrainedModel, source: Source, trainable: bool = False
             raise UserError(
                 f"{source.key}={source.adapter} is neither LoRA nor a plain soft prompt. Give one of those."
             )
-        return PeftModel.from_pretrained(model, source.adapter, is_trainable=trainable)
+        if (tokens := source.adapter_embeddings()) and tokens != len(model.get_input_embeddings().weight):
+            model.resize_token_embeddings(tokens, mean_resizing=False)
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("error", ".*missing adapter keys")
+                return PeftModel.from_pretrained(
+                    model, source.adapter, is_trainable=trainable, key_mapping=key_mapping(model, source)
+                )
+        except UserWarning:
+            raise UserError(
+                f"{source.key}={source.adapter} has no weights for layers that it is to adapt in a "
+                f"{type(model).__name__}. Merge it with peft into the class that it was trained on, and give that."
+            ) from None
+
+
+def key_mapping(model: PreTrainedModel, source: Source) -> dict[str, str] | None:
+    """Return how to rename the weights of an adapter that was trained on all of a multimodal model, for its text."""
+    return {r"language_model\.": ""} if is_multimodal(source.config()) and not is_multimodal(model.config) else None
 
 
 def merge_adapter(model: PreTrainedModel, source: Source) -> PreTrainedModel:
     """Return `model` with the adapter of `source`, if it has one, added into its weights."""
     _refuse_soft_prompt(source)
-    return load_adapter(model, source).merge_and_unload() if source.adapter else model
+    return merged(load_adapter(model, source)) if source.adapter else model
+
+
+def merged(adapted: PeftModel) -> PreTrainedModel:
+    """Add the adapter into its base's weights, in place. Tied embeddings are parted if it changes either side."""
+    model = adapted.get_base_model()
+    sides = model.get_output_embeddings(), model.get_input_embeddings()
+    if sides[0] is not None and any(isinstance(x, BaseTunerLayer | AuxiliaryTrainingWrapper) for x in sides):
+        head, embeddings = (getattr(x, "base_layer", getattr(x, "original_module", x)) for x in sides)
+        if head.weight is embeddings.weight:
+            head.weight = deepcopy(head.weight)
+        for config in (model.config, model.config.get_text_config()):
+            config.tie_word_embeddings = False
+        model.all_tied_weights_keys = model.get_expanded_tied_weights_keys(all_submodels=True)
+    return adapted.merge_and_unload()
 
 
 def continue_lora(model: PreTrainedModel, source: Source, settings: LoraSettings) -> PeftModel:
@@ -72,15 +98,17 @@ def continue_lora(model: PreTrainedModel, source: Source, settings: LoraSettings
     _refuse_soft_prompt(source)
     adapted = load_adapter(model, source, trainable=True)
     config = adapted.peft_config["default"]
-    names = adapted.base_model.targeted_module_names
+    experts = adapted.base_model.targeted_parameter_names
+    names = adapted.base_model.targeted_module_names + experts
     ends = tuple(f".{target}" for target in settings.target_modules or ())
-    all_blocks = blocks(adapted.get_base_model())
+    all_blocks = text_blocks(adapted.get_base_model())
     adapted_blocks = sum(any(name.startswith(f"{block}.") for name in names) for block in all_blocks)
     agrees = {
         "r": settings.r == getattr(config, "r", None),
         "alpha": settings.alpha == getattr(config, "lora_alpha", None),
         "target_modules": all(name.endswith(ends) for name in names)
         and all(any(name.endswith(end) for name in names) for end in ends),
+        "experts": settings.experts == bool(experts),
         "layers": min(settings.layers or 0, len(all_blocks)) == adapted_blocks,
     }
     for key, agreed in agrees.items():
@@ -94,6 +122,12 @@ def continue_lora(model: PreTrainedModel, source: Source, settings: LoraSettings
 
 def with_soft_prompt(model: PreTrainedModel, source: Source, settings: PromptSettings) -> PeftModel:
     """Return `model` with the soft prompt of `source`, to be trained further, or else with a new one."""
+    text_config = model.config.get_text_config()
+    if getattr(text_config, "hidden_size_per_layer_input", None):
+        raise UserError(
+            f"{source.key}={source.top} looks up an embedding in each layer by a token's id, and a soft prompt's "
+            "tokens have none. Set adapter=lora."
+        )
     if source.adapter and not source.soft_tokens:
         raise UserError(
             f"{source.key}={source.adapter} is a LoRA adapter, and a soft prompt needs whole weights under it. "
@@ -112,7 +146,12 @@ def with_soft_prompt(model: PreTrainedModel, source: Source, settings: PromptSet
     ids = source.tokenizer().encode(settings.text or "", add_special_tokens=False)
     ids = ids or torch.randint(min(COMMON_TOKENS, embeddings.num_embeddings), (settings.length,)).tolist()
     config = PromptTuningConfig(
-        task_type="CAUSAL_LM", num_virtual_tokens=settings.length, token_dim=embeddings.embedding_dim
+        task_type="CAUSAL_LM",
+        num_virtual_tokens=settings.length,
+        token_dim=embeddings.embedding_dim,
+        # peft insists on these, though a plain soft prompt uses neither.
+        num_layers=len(text_blocks(model)),
+        num_attention_heads=getattr(text_config, "num_attention_heads", 1),
     )
     adapted = get_peft_model(model, config)
     with torch.no_grad():

@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
+from ppo_lightning.families import backbone_of, rope_switch
 from ppo_lightning.fast_paths import TURNED_OFF, FastPaths, Status, Unsuited, checked, is_close
 from ppo_lightning.kernels import attention
 from ppo_lightning.kernels.attention import Call, Layout
@@ -17,11 +18,14 @@ from ppo_lightning.kernels.tree import Tree
 from ppo_lightning.kernels.tree_attention import TreeLayout
 from ppo_lightning.models.loading import Placement
 from ppo_lightning.models.quantization import is_quantized
-from ppo_lightning.sequences import PASS_COST, Rows, Tokens, padded_groups, sharing_groups
+from ppo_lightning.sequences import PASS_COST, Rows, Tokens, apart_at, padded_groups, sharing_groups
 from ppo_lightning.transfers import upload
 
 CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 """transformers 5.27 renamed the second to the first. State-space models use the third."""
+LONG_PROBE, SHORT_PROBE = (5, 7, 16), (2, 3, 4)
+"""Random tokens that the probe rows share, and that follow in the first two rows and in the last."""
+ROOM_FOR_LONG_PROBE = 128
 
 
 class AttentionShape(NamedTuple):
@@ -38,11 +42,12 @@ class Backbone:
     """Turns token ids into hidden states. It owns no weights."""
 
     def __init__(self, model: PreTrainedModel, placement: Placement) -> None:
-        self.model, self.placement, self.device = model.base_model, placement, placement.device
+        self.model, self.placement, self.device = backbone_of(model), placement, placement.device
         arguments = inspect.signature(self.model.forward).parameters
         self._cache_name = next((name for name in CACHE_NAMES if name in arguments), CACHE_NAMES[0])
         self._takes_positions = "position_ids" in arguments
         self.has_attention = hasattr(model.config.get_text_config(), "num_attention_heads")
+        self._rope_switch = rope_switch(model.config)
         self._is_quantized = is_quantized(model)
         # Given any mask of four dimensions, transformers builds none of its own.
         self._no_mask = torch.ones(1, 1, 1, 1, dtype=torch.bool, device=self.device)
@@ -65,7 +70,12 @@ class Backbone:
     def micro_batches(self, sequences: Sequence[Tokens]) -> list[list[int]]:
         """Return the rows that go through `states` together."""
         rows, budget = [self.prefixed(sequence.ids[:-1]) for sequence in sequences], self.placement.budget.max_tokens
-        return sharing_groups(rows, budget) if self.packs else padded_groups([*map(len, rows)], budget, PASS_COST)
+
+        def groups(indices: list[int]) -> list[list[int]]:
+            own = [rows[index] for index in indices]
+            return sharing_groups(own, budget) if self.packs else padded_groups([*map(len, own)], budget, PASS_COST)
+
+        return apart_at(self._rope_switch, [*map(len, rows)], groups)
 
     def states(self, sequences: Sequence[Tokens]) -> Tensor:
         """Return the hidden states from which the tokens in the sequences' spans are predicted: [tokens, width]."""
@@ -109,7 +119,9 @@ class Backbone:
     def probe_rows(self) -> list[list[int]]:
         """Return rows to check fast paths on: the first two have the same length, and all begin alike."""
         vocabulary, generator = self.model.get_input_embeddings().weight.shape[0], torch.Generator().manual_seed(0)
-        start, *ends = (torch.randint(vocabulary, (size,), generator=generator).tolist() for size in (2, 3, 4))
+        context = self._rope_switch or getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
+        sizes = LONG_PROBE if (context or ROOM_FOR_LONG_PROBE) >= ROOM_FOR_LONG_PROBE else SHORT_PROBE
+        start, *ends = (torch.randint(vocabulary, (size,), generator=generator).tolist() for size in sizes)
         return [[*start, 0, *ends[0]], [*start, 0, *((id_ + 1) % vocabulary for id_ in ends[0])], [*start, 1, *ends[1]]]
 
     @torch.no_grad()

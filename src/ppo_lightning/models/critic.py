@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +19,8 @@ from ppo_lightning.models.backbone import Backbone
 from ppo_lightning.models.loading import Placement
 from ppo_lightning.models.micro_batches import score_in_micro_batches
 from ppo_lightning.models.policy import Policy
-from ppo_lightning.models.scorer import RewardCard, is_encoder, load_backbone, load_scorer, state_width
+from ppo_lightning.models.reward_models import load_backbone, load_scorer
+from ppo_lightning.models.scorer import RewardCard, is_encoder, state_width
 from ppo_lightning.pretrained import Source
 from ppo_lightning.rl.moments import RunningMoments
 from ppo_lightning.sequences import Tokens
@@ -110,8 +112,9 @@ def load_critic(
     _check_suits(source, policy, longest)
     card, head = RewardCard.read(source), None
     if card and card.head == "linear":
-        classifier = load_scorer(source, card, placement).model
-        model, head = classifier.base_model, RewardValueHead(classifier.score.weight[0], card)
+        scorer = load_scorer(source, card, placement)
+        last_layer: Any = scorer.model.score if scorer.head is None else scorer.head
+        model, head = scorer.backbone, RewardValueHead(last_layer.weight[0], card)
     else:
         model = load_backbone(source, placement)
     if isinstance(adapter, NoAdapter):

@@ -5,12 +5,14 @@ from pathlib import Path
 
 from peft import PeftModel
 from safetensors.torch import save_file
+from torch import nn
 from transformers import GenerationConfig, PreTrainedModel
 
 from ppo_lightning.data.formatter import Formatter
 from ppo_lightning.errors import UserError
+from ppo_lightning.models import adapters
 from ppo_lightning.models.policy import Policy
-from ppo_lightning.models.scorer import HEAD_FILE, RewardCard, Scorer
+from ppo_lightning.models.scorer import HEAD_FILE, RewardCard, Scorer, padding_id
 
 
 def export_policy(policy: Policy, formatter: Formatter, folder: Path, merged: bool) -> None:
@@ -22,21 +24,25 @@ def export_policy(policy: Policy, formatter: Formatter, folder: Path, merged: bo
         eos_token_id=eos_ids or None,
         pad_token_id=formatter.tokenizer.pad_token_id,
     )
-    _write(policy.model, formatter, folder, merged)
+    _write(policy.model, formatter, folder, merged, policy.has_adapter_embeddings)
+    policy.lm.generation_config.save_pretrained(folder)
 
 
 def export_scorer(scorer: Scorer, formatter: Formatter, folder: Path, merged: bool) -> None:
     tokenizer = formatter.tokenizer
-    if tokenizer.pad_token is None:
+    if tokenizer.pad_token_id != padding_id(tokenizer):
         tokenizer.pad_token = tokenizer.eos_token  # As in the model's config, so that transformers can score a batch.
     _write(scorer.model, formatter, folder, merged)
     if scorer.head is not None:
         save_file(scorer.head.state_dict(), folder / HEAD_FILE)
-    head = "linear" if scorer.head is None else "mlp"
+    head = "mlp" if isinstance(scorer.head, nn.Sequential) else "linear"
     RewardCard(head, scorer.mean.item(), scorer.std.item(), asdict(formatter.format)).write(folder)
 
 
-def _write(model: PreTrainedModel | PeftModel, formatter: Formatter, folder: Path, merged: bool) -> None:
+def _write(
+    model: PreTrainedModel | PeftModel, formatter: Formatter, folder: Path, merged: bool, embeddings: bool = False
+) -> None:
+    """An adapter is written with the `embeddings` if it came with them, since they may not be its base's."""
     if not isinstance(model, PeftModel):
         if not merged:
             raise UserError("This run trained no adapter, so there is none to export. Set merged=true.")
@@ -44,7 +50,7 @@ def _write(model: PreTrainedModel | PeftModel, formatter: Formatter, folder: Pat
     elif merged and model.active_peft_config.is_prompt_learning:
         raise UserError("A soft prompt cannot be merged into weights. Set merged=false.")
     elif merged:
-        model.merge_and_unload().save_pretrained(folder)
+        adapters.merged(model).save_pretrained(folder)
     else:
-        model.save_pretrained(folder, selected_adapters=["default"], save_embedding_layers=False)
+        model.save_pretrained(folder, selected_adapters=["default"], save_embedding_layers=embeddings)
     formatter.save_tokenizer(folder)

@@ -16,6 +16,7 @@ from transformers import AutoModel, PreTrainedModel
 from ppo_lightning.budget import Budget
 from ppo_lightning.config.groups import HardwareSettings, ModelSettings, Quantization
 from ppo_lightning.errors import UserError
+from ppo_lightning.families import backbone_of
 from ppo_lightning.fast_paths import TURNED_OFF, FastPaths
 from ppo_lightning.kernels.fused import fuse_layers
 from ppo_lightning.kernels.matmul import try_routing
@@ -128,7 +129,7 @@ def load_weights(
     if placement.device.type == "cuda":
         # cuDNN's attention builds a graph for each new shape, and under a mask has given NaN gradients.
         torch.backends.cuda.enable_cudnn_sdp(False)
-    model.fast_paths = model.base_model.fast_paths = _apply_kernels(model, placement, stays_frozen=not tuned)
+    model.fast_paths = backbone_of(model).fast_paths = _apply_kernels(model, placement, stays_frozen=not tuned)
     return model.eval(), new_weights
 
 
@@ -165,7 +166,7 @@ def _read(
 
 def _copy(source: Source, placement: Placement, auto_class: Any) -> PreTrainedModel:
     """Return a copy of the user's loaded model, which training thereby leaves as it is."""
-    original = source.model.base_model if auto_class is AutoModel else source.model
+    original = backbone_of(source.model) if auto_class is AutoModel else source.model
     # Each weight goes straight to its place, or a copy for the CPU would first be made on the original's GPU.
     copies = {
         id(weight): nn.Parameter(weight.data.to(placement.device, placement.dtype, copy=True), weight.requires_grad)

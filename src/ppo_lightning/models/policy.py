@@ -7,10 +7,11 @@ from typing import NamedTuple
 import torch
 from peft import PeftModel
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import PreTrainedModel
 
 from ppo_lightning.config.groups import AdapterSettings, LoraSettings, NoAdapter, PromptSettings
 from ppo_lightning.errors import UserError
+from ppo_lightning.families import language_model_class
 from ppo_lightning.fast_paths import TURNED_OFF, FastPaths
 from ppo_lightning.kernels.logprobs import spare_a_dense_gradient
 from ppo_lightning.kernels.lora import fuse_lora
@@ -47,13 +48,14 @@ class Policy(nn.Module):
         super().__init__()
         self.model, self.device = model.eval(), placement.device
         self.backbone, self.head = Backbone(self.lm, placement), Head(self.lm, placement)
-        self.eos_ids, self.context = source.eos_ids(), source.context()
+        self.eos_ids, self.context = source.eos_ids(), source.sampling_context()
+        self.has_adapter_embeddings = source.adapter_embeddings() is not None
         self.width: int = self.head.layer.in_features
         self.fast_paths: FastPaths = dict(self.lm.fast_paths)
         self.fast_paths["fused_lora"] = fuse_lora(model) if placement.kernels else TURNED_OFF
         if isinstance(model, PeftModel) and model.active_peft_config.is_prompt_learning:
             self.backbone.prefix = soft_prompt(model)
-            self.context = replace(source, soft_tokens=self.backbone.prefix.num_embeddings).context()
+            self.context = replace(source, soft_tokens=self.backbone.prefix.num_embeddings).sampling_context()
 
     @property
     def lm(self) -> PreTrainedModel:
@@ -79,9 +81,10 @@ class Policy(nn.Module):
     def probe(self, source: Source) -> None:
         """Find out which fast paths suit, and make sure that the head by hand gives the model's own logits."""
         self.fast_paths |= self.backbone.try_fast_paths()
-        hidden = self.backbone.hidden([[0, 1]])
+        row = self.backbone.probe_rows()[-1]
+        hidden = self.backbone.hidden([row])
         self.fast_paths["fused_head"] = self.head.try_fusing(hidden)
-        own = self.lm(input_ids=upload([[0, 1]], self.device), use_cache=False).logits[0].float()
+        own = self.lm(input_ids=upload([row], self.device), use_cache=False).logits[0].float()
         if (self.head.logits(hidden) - own).abs().max() > (
             0.02 if self.backbone.is_float32 else 0.05
         ) * own.abs().max():
@@ -127,7 +130,7 @@ def load_merged(source: Source, placement: Placement, tuned: bool = False) -> Pr
 
 
 def _language_model(source: Source, placement: Placement, **options: bool) -> PreTrainedModel:
-    model, new_weights = load_weights(AutoModelForCausalLM, source, placement, **options)
+    model, new_weights = load_weights(language_model_class(source.config()), source, placement, **options)
     is_classifier = any("Classification" in name for name in model.config.architectures or ())
     if new_weights or is_classifier or model.get_output_embeddings() is None:
         raise UserError(f"{source.key}={source.top} is not a whole causal language model. Give one, such as gpt2.")

@@ -10,7 +10,8 @@ from peft import PeftModel
 from torch import Tensor, nn
 
 from ppo_lightning.config.groups import AdapterSettings, NoAdapter, PromptSettings
-from ppo_lightning.models.adapters import soft_prompt
+from ppo_lightning.errors import UserError
+from ppo_lightning.models.adapters import key_mapping, soft_prompt
 from ppo_lightning.models.backbone import Backbone
 from ppo_lightning.models.loading import Placement
 from ppo_lightning.models.policy import Policy, load_language_model, load_merged, placed_policy
@@ -44,7 +45,12 @@ def load_with_reference(source: Source, placement: Placement, adapter: AdapterSe
         policy = placed_policy(model, source, placement)
         return policy, Reference(policy, partial(_with_prefix, policy.backbone, frozen))
     if source.adapter:
-        model.load_adapter(source.adapter, FROZEN_ADAPTER, torch_device="cpu")
+        if getattr(model.peft_config["default"], "bias", "none") != "none":
+            raise UserError(
+                f"{source.key}={source.adapter} also trains its base's biases, so PPO could not keep the starting "
+                "model as its reference. Merge it with peft, and give that model."
+            )
+        model.load_adapter(source.adapter, FROZEN_ADAPTER, torch_device="cpu", key_mapping=key_mapping(model, source))
         model.set_adapter("default")
     policy = placed_policy(model, source, placement)
     return policy, Reference(policy, partial(_with_frozen_adapter, model) if source.adapter else model.disable_adapter)

@@ -9,20 +9,17 @@ from typing import Any
 
 import torch
 from peft import PeftModel
-from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoModel, AutoModelForSequenceClassification, PreTrainedModel
+from transformers import PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from ppo_lightning.budget import Budget
-from ppo_lightning.config.groups import AdapterSettings, LoraSettings
 from ppo_lightning.errors import UserError
+from ppo_lightning.families import backbone_of, rope_switch
 from ppo_lightning.fast_paths import Status, checked, is_close
-from ppo_lightning.models.adapters import add_lora, merge_adapter
-from ppo_lightning.models.loading import Placement, load_weights
-from ppo_lightning.pretrained import Source
-from ppo_lightning.sequences import PASS_COST, Rows, padded_groups
+from ppo_lightning.pretrained import Source, is_embedded
+from ppo_lightning.sequences import PASS_COST, Rows, apart_at, padded_groups
 from ppo_lightning.transfers import upload
 
 CARD_FILE = "reward_model.json"
@@ -54,7 +51,7 @@ class RewardCard:
 
 
 class Scorer(nn.Module):
-    """A sequence classifier or, with a two-layer `head`, a frozen backbone under it."""
+    """A sequence classifier or, with a `head` of its own, a backbone under it."""
 
     mean: Tensor
     std: Tensor
@@ -66,8 +63,15 @@ class Scorer(nn.Module):
         self.register_buffer("mean", torch.zeros(()))
         self.register_buffer("std", torch.ones(()))
 
+    @property
+    def backbone(self) -> PreTrainedModel:
+        return backbone_of(self.model.get_base_model() if isinstance(self.model, PeftModel) else self.model)
+
     def micro_batches(self, lengths: Sequence[int]) -> list[list[int]]:
-        return padded_groups(lengths, self.budget.max_tokens, PASS_COST)
+        def groups(indices: list[int]) -> list[list[int]]:
+            return padded_groups([lengths[index] for index in indices], self.budget.max_tokens, PASS_COST)
+
+        return apart_at(rope_switch(self.model.config), lengths, groups)
 
     def forward(self, rows: Rows, segments: Rows | None = None, one_pass: bool = False) -> Tensor:
         """Return float32 outputs, [rows, labels], from passes of like lengths. `segments` are a pair's token types."""
@@ -90,10 +94,9 @@ class Scorer(nn.Module):
         """Leave the padding unmasked from now on, if no token looks ahead at it. A mask rules out flash attention."""
         if is_encoder(config := self.model.config) or config.is_encoder_decoder:
             return "the model is not causal"
-        backbone = (self.model.get_base_model() if isinstance(self.model, PeftModel) else self.model).base_model
 
         def first_state(second_token: int) -> Tensor:
-            return backbone(input_ids=upload([[1, second_token]], self.model.device)).last_hidden_state[0, 0]
+            return self.backbone(input_ids=upload([[1, second_token]], self.model.device)).last_hidden_state[0, 0]
 
         status = checked(lambda: is_close(first_state(0), first_state(1), is_float32=True))
         self.needs_mask = status is not True
@@ -122,96 +125,19 @@ class Scorer(nn.Module):
         return self.head(hidden[torch.arange(len(rows), device=device), lengths - 1])
 
 
-def new_scorer(source: Source, adapter: AdapterSettings, head: str, placement: Placement, pad: int | None) -> Scorer:
-    """Return a reward model to train, with one output, on the backbone of `source`."""
-    if head == "mlp":
-        model = load_backbone(source, placement).requires_grad_(False)
-        return Scorer(model, placement.budget, _two_layers(model))
-    is_lora = isinstance(adapter, LoraSettings)
-    model, new_weights = _classifier(source, placement, tuned=not is_lora, num_labels=1, ignore_mismatched_sizes=True)
-    if getattr(model.config, "pad_token_id", None) is None:
-        model.config.pad_token_id = pad  # Without one, transformers cannot score a batch with the export.
-    heads = [name for name, child in model.named_children() if child is not model.base_model and [*child.parameters()]]
-    for name, weight in model.named_parameters():
-        # A causal backbone's states are large, so a random single-layer head would start with scores far from 0.
-        if name in new_weights and name == "score.weight":
-            nn.init.zeros_(weight)
-    if not isinstance(adapter, LoraSettings):
-        return Scorer(placement.unfreeze(model), placement.budget)
-    if any(".pooler." in name for name in new_weights):
-        heads.append("pooler")
-    return Scorer(add_lora(model, adapter, "SEQ_CLS", heads), placement.budget)
-
-
-def load_scorer(source: Source, card: RewardCard | None, placement: Placement) -> Scorer:
-    """Return a trained scorer, frozen."""
-    if card and card.head == "mlp":
-        head = _two_layers(model := load_backbone(source, placement))
-        head.load_state_dict(load_file(str(source.file(HEAD_FILE))))
-        return Scorer(model, placement.budget, head).requires_grad_(False)
-    options = {"num_labels": 1, "ignore_mismatched_sizes": True} if source.adapter and _has_one_output(source) else {}
-    model, new_weights = _classifier(source, placement, **options)
-    if new_weights and not _adapts_classifier(source):
-        raise UserError(
-            f"{source.key}={source.top} has no trained scoring head (it lacks {min(new_weights)}), so its scores would "
-            "be random. Give a sequence classifier, or train one with stage=reward."
-        )
-    if card and getattr(model.config, "pad_token_id", None) is None:
-        model.config.pad_token_id = padding_id(source.tokenizer())
-    return Scorer(model, placement.budget).requires_grad_(False)
-
-
 def is_encoder(config: Any) -> bool:
     return config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 
 def state_width(model: PreTrainedModel) -> int:
-    width = model.get_input_embeddings().embedding_dim
-    return getattr(model.config, "word_embed_proj_dim", None) or getattr(model.config, "hidden_size", width)
+    width, config = model.get_input_embeddings().weight.shape[1], model.config.get_text_config()
+    return getattr(config, "word_embed_proj_dim", None) or getattr(config, "hidden_size", width)
 
 
 def padding_id(tokenizer: Any) -> int | None:
-    return tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
+    pad = tokenizer.pad_token_id
+    return tokenizer.eos_token_id if pad is None or not is_embedded(tokenizer, pad) else pad
 
 
 def _padded(rows: Rows, pad: int, device: torch.device) -> Tensor:
     return upload(pad_sequence([torch.tensor(list(row)) for row in rows], batch_first=True, padding_value=pad), device)
-
-
-def _classifier(source: Source, placement: Placement, **options: Any) -> tuple[PreTrainedModel, set[str]]:
-    model, new_weights = load_weights(AutoModelForSequenceClassification, source, placement, merges=True, **options)
-    if _adapts_classifier(source):
-        return merge_adapter(model, source), set()
-    return _with_lm_adapter(model, source), new_weights
-
-
-def load_backbone(source: Source, placement: Placement) -> PreTrainedModel:
-    if source.adapter:
-        return _classifier(source, placement, num_labels=1, ignore_mismatched_sizes=True)[0].base_model
-    return load_weights(AutoModel, source, placement)[0]
-
-
-def _with_lm_adapter(model: PreTrainedModel, source: Source) -> PreTrainedModel:
-    """Merge a language model's adapter into a classifier. Their blocks have the same names."""
-    if source.adapter is None:
-        return model
-    # peft's wrapper for language models asks for this, and a classifier has none.
-    model.prepare_inputs_for_generation = None
-    return merge_adapter(model, source)
-
-
-def _adapts_classifier(source: Source) -> bool:
-    config = source.file("adapter_config.json") if source.adapter else None
-    return config is not None and json.loads(config.read_bytes()).get("task_type") == "SEQ_CLS"
-
-
-def _has_one_output(source: Source) -> bool:
-    weights = load_file(str(source.file("adapter_model.safetensors")))
-    return any(
-        name.endswith(".weight") and "lora_" not in name and len(weight) == 1 for name, weight in weights.items()
-    )
-
-
-def _two_layers(model: PreTrainedModel) -> nn.Module:
-    width = state_width(model)
-    return nn.Sequential(nn.LayerNorm(width), nn.Linear(width, width), nn.GELU(), nn.Linear(width, 1)).to(model.device)

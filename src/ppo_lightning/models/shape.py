@@ -3,10 +3,11 @@
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from ppo_lightning.blocks import blocks
+from ppo_lightning.blocks import blocks, text_blocks
 from ppo_lightning.config.groups import AdapterSettings, LoraSettings, NoAdapter, PromptSettings
 from ppo_lightning.kernels.fused import GATED_MLPS
 from ppo_lightning.models.adapters import default_rank
+from ppo_lightning.models.lora_targets import Targets
 from ppo_lightning.models.quantization import BYTES
 from ppo_lightning.pretrained import Source
 
@@ -18,10 +19,12 @@ class Shape:
     def __init__(self, source: Source) -> None:
         model = source.meta_model() if source.model is None else source.model
         config, self.weights = model.config.get_text_config(), model.num_parameters()
+        if getattr(config, "is_heterogeneous", False):
+            config = config.per_layer_config[config.num_hidden_layers - 1]  # The last block stands for all.
+        self._model = model
         self.vocabulary, self.width = model.get_input_embeddings().weight.shape
-        own_blocks = blocks(model).values()
-        self.blocks: list[Layers] = [_linear_layers(block) for block in own_blocks] or [{}]
-        self.in_blocks = sum(weight.numel() for block in own_blocks for weight in block.parameters())
+        self.blocks: list[Layers] = [_linear_layers(block) for block in text_blocks(model).values()] or [{}]
+        self.in_blocks = sum(weight.numel() for block in blocks(model).values() for weight in block.parameters())
         self.heads = getattr(config, "num_attention_heads", 1)
         head_width = getattr(config, "head_dim", None) or self.width // self.heads
         self.query_width = self.heads * head_width
@@ -48,6 +51,8 @@ class Shape:
         if not isinstance(adapter, LoraSettings):
             return adapter.length * self.width if isinstance(adapter, PromptSettings) else self.weights
         sides = sum(sum(sides) for block in self.trained_blocks(adapter) for sides in block.values())
+        experts = Targets.possible(self._model, adapter.layers).chosen(adapter).experts.values()
+        sides += sum(len(weight) * sum(weight.shape[1:]) for weight in experts)
         return sides * (adapter.r or default_rank(self.width))
 
     def frozen_bytes(self, itemsize: int, quantization: str | None) -> float:

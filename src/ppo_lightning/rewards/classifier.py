@@ -17,7 +17,8 @@ from ppo_lightning.data.rows import MISSING, lookup
 from ppo_lightning.data.templates import PromptTemplate
 from ppo_lightning.errors import UserError
 from ppo_lightning.models.loading import Placement
-from ppo_lightning.models.scorer import RewardCard, load_scorer
+from ppo_lightning.models.reward_models import load_scorer
+from ppo_lightning.models.scorer import RewardCard
 from ppo_lightning.pretrained import Source, locate_model
 from ppo_lightning.rewards.term import RewardTerm, column_text
 

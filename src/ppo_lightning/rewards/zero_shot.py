@@ -10,7 +10,7 @@ from ppo_lightning.data.conversations import plain_text
 from ppo_lightning.data.layouts import Record
 from ppo_lightning.errors import UserError
 from ppo_lightning.models.loading import Placement
-from ppo_lightning.models.scorer import load_scorer
+from ppo_lightning.models.reward_models import load_scorer
 from ppo_lightning.pretrained import locate_model
 from ppo_lightning.rewards.classifier import Classes
 from ppo_lightning.rewards.term import RewardTerm, column_text

@@ -1,11 +1,13 @@
 """The model card: how an exported model was trained."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import yaml
+
+from ppo_lightning.models.scorer import HEAD_FILE
 
 
 def write_card(folder: Path, method: str, config: Mapping[str, Any], steps: int, metrics: Mapping[str, float]) -> None:
@@ -22,10 +24,24 @@ def write_card(folder: Path, method: str, config: Mapping[str, Any], steps: int,
         f"---\n{yaml.safe_dump(header)}---\n\n# Model card\n\n"
         f"{method}, for {steps} steps, with ppo_lightning {version('ppo-lightning')}. "
         f"This folder holds {tuned}.\n\n"
+        + "".join(f"{hint}\n\n" for hint in _hints(folder, config))
         + (f"## Validation\n\n| Metric | Value |\n|---|---|\n{table}\n" if metrics else "")
         + f"## Settings\n\nThe starting model is `model.name`, and the data `data.train`.\n\n{settings}"
     )
     (folder / "README.md").write_text(text, encoding="utf-8")
+
+
+def _hints(folder: Path, config: Mapping[str, Any]) -> Iterator[str]:
+    """Yield what someone must know who loads the folder with plain transformers."""
+    if (folder / "adapter_config.json").exists() and (folder / "generation_config.json").exists():
+        yield (
+            "transformers takes an adapter's generation settings from its base. To stop at every token that training "
+            "stopped at, give `generate` the `GenerationConfig.from_pretrained` of this folder."
+        )
+    if (folder / HEAD_FILE).exists():
+        yield f"Load it with `AutoModel`. The head that turns its last hidden state into a score is in `{HEAD_FILE}`."
+    if config["data"].get("chat_template_kwargs"):
+        yield "Give `apply_chat_template` the `data.chat_template_kwargs` below, with which it was trained."
 
 
 def _shareable(value: Any) -> Any:

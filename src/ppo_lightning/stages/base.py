@@ -21,12 +21,14 @@ from ppo_lightning.errors import UserError
 from ppo_lightning.fast_paths import FastPaths, describe
 from ppo_lightning.kernels.allocator import keep_freed_memory
 from ppo_lightning.models.loading import Placement
+from ppo_lightning.models.lora_targets import describe_training
 from ppo_lightning.models.weights import fingerprint_of, load_trained_state, trained_state
 from ppo_lightning.pretrained import Source, locate_model
 from ppo_lightning.seeding import derive_seed
 from ppo_lightning.stages.datamodule import DataModule
 from ppo_lightning.stages.export import Trained, export_model
 from ppo_lightning.stages.memory import Workload
+from ppo_lightning.stages.migrations import migrated_optimizer, migrated_state
 from ppo_lightning.stages.placement import check_trainer, placement_under
 from ppo_lightning.stages.spec import StageSpec, spec_of
 from ppo_lightning.stages.strategy import ShardedStrategy
@@ -60,6 +62,11 @@ class Stage(LightningModule, Generic[Config]):
 
     def build(self, placement: Placement, formatter: Formatter) -> None:
         """Load the models that a checkpoint restores. It needs no Trainer."""
+        raise NotImplementedError
+
+    @property
+    def learner(self) -> Any:
+        """The policy or the scorer: the module whose `model` the stage trains and exports."""
         raise NotImplementedError
 
     def fast_paths(self) -> FastPaths:
@@ -163,6 +170,7 @@ class Stage(LightningModule, Generic[Config]):
     def on_fit_start(self) -> None:
         paths, budget = self.fast_paths(), self.placement.budget
         limit = "" if budget.retries else ". Sharded ranks cannot halve them if memory runs out"
+        log.info("%s", describe_training(self.learner, self.learner.model))
         log.info("%s\nBudgets: %s%s", describe(paths), budget, limit)
 
     def on_train_start(self) -> None:
@@ -228,6 +236,9 @@ class Stage(LightningModule, Generic[Config]):
                 f"These differ from the checkpoint: {'; '.join(changes)}. "
                 "Give the settings in the run's config.yaml, or set allow_changes=true."
             )
+        if "optimizer_states" in checkpoint:
+            states = checkpoint["state_dict"], self.stored_state(), self._stored_groups()
+            checkpoint["optimizer_states"] = [migrated_optimizer(x, *states) for x in checkpoint["optimizer_states"]]
         # Budgets change rounding. With other hardware the run rounds otherwise anyway, and keeps its new plan.
         saved, is_alike = checkpoint.get("budget"), checkpoint["config"]["hardware"] == asdict(self.config.hardware)
         if saved and is_alike and saved["device"] == self.placement.device_name:
@@ -239,7 +250,13 @@ class Stage(LightningModule, Generic[Config]):
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
         """Load a checkpoint's weights, which are all the trained ones and no others."""
-        load_trained_state(self, _renamed(state_dict, {stored: own for own, stored in self.stored_names.items()}))
+        state = migrated_state(state_dict, self.stored_state())
+        load_trained_state(self, _renamed(state, {stored: own for own, stored in self.stored_names.items()}))
+
+    def _stored_groups(self) -> list[list[str]]:
+        """Return the names that a checkpoint has for the weights of each of the optimizer's groups."""
+        names = {id(x): name for name, x in _renamed(dict(self.named_parameters()), self.stored_names).items()}
+        return [[names[id(weight)] for weight in group["params"]] for group in self.parameter_groups()]
 
     def _adamw_options(self) -> dict[str, Any]:
         optim = self.config.optim

@@ -29,7 +29,7 @@ from ppo_lightning.models.actor_critic import ActorCritic
 from ppo_lightning.models.critic import Critic, load_critic, shared_critic
 from ppo_lightning.models.export import export_policy
 from ppo_lightning.models.loading import Placement
-from ppo_lightning.models.policy import load_policy
+from ppo_lightning.models.policy import Policy, load_policy
 from ppo_lightning.models.reference import load_with_reference
 from ppo_lightning.models.scorer import state_width
 from ppo_lightning.models.weights import fingerprint_of
@@ -229,6 +229,10 @@ class PPOModule(Stage[PPOConfig]):
     @property
     def actor_critic(self) -> ActorCritic:
         return ActorCritic(self.policy, self.critic)
+
+    @property
+    def learner(self) -> Policy:
+        return self.policy
 
     def fast_paths(self) -> FastPaths:
         engine = self.sampler.engine

@@ -21,7 +21,8 @@ from ppo_lightning.fast_paths import TURNED_OFF, FastPaths
 from ppo_lightning.kernels.lora import fuse_lora
 from ppo_lightning.models.export import export_scorer
 from ppo_lightning.models.loading import Placement
-from ppo_lightning.models.scorer import new_scorer, padding_id
+from ppo_lightning.models.reward_models import new_scorer
+from ppo_lightning.models.scorer import Scorer, padding_id
 from ppo_lightning.rl.losses import bradley_terry_loss
 from ppo_lightning.sequences import packed_groups
 from ppo_lightning.stages.memory import Workload
@@ -54,6 +55,10 @@ class RewardModule(SupervisedStage[RewardConfig]):
         if placement.kernels and not placement.for_export:
             with placement.unsharded():
                 self._fast_paths |= {"fused_lora": fuse_lora(scorer), "no_mask": scorer.try_without_mask()}
+
+    @property
+    def learner(self) -> Scorer:
+        return self.scorer
 
     def fast_paths(self) -> FastPaths:
         return self._fast_paths

@@ -19,7 +19,7 @@ from ppo_lightning.generation.builtin import BuiltinEngine
 from ppo_lightning.generation.sampler import Sampler, builtin_sampler
 from ppo_lightning.models.export import export_policy
 from ppo_lightning.models.loading import Placement
-from ppo_lightning.models.policy import load_policy
+from ppo_lightning.models.policy import Policy, load_policy
 from ppo_lightning.seeding import derive_seed
 from ppo_lightning.sequences import Tokens
 from ppo_lightning.stages.memory import Workload
@@ -56,6 +56,10 @@ class SFTModule(SupervisedStage[SFTConfig]):
     @cached_property
     def sampler(self) -> Sampler[BuiltinEngine] | None:
         return builtin_sampler(self.policy, self.formatter, self.config.sampling) if self.config.sft.samples else None
+
+    @property
+    def learner(self) -> Policy:
+        return self.policy
 
     def fast_paths(self) -> FastPaths:
         return self.policy.fast_paths | (self.sampler.engine.fast_paths if self.sampler else {})
@@ -115,7 +119,9 @@ def _workload(config: SFTConfig, rows: Sequence[Tokens]) -> Workload:
 SPEC = StageSpec(
     config=SFTConfig,
     module=SFTModule,
-    encode=lambda config, model: DataReader.for_exchanges(config.data, model, config.sft.loss_on == "all"),
+    encode=lambda config, model: DataReader.for_exchanges(
+        config.data, model, config.sft.loss_on == "all", config.adapter.kind != "none"
+    ),
     workload=_workload,
     card_line=lambda config: "A language model trained by supervised fine-tuning",
     default_epochs=3,

@@ -1,0 +1,93 @@
+"""Which parts of a model a new LoRA adapts, and saying what a model trains."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from peft import PeftModel
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from ppo_lightning.blocks import text_blocks
+from ppo_lightning.config.groups import LoraSettings
+from ppo_lightning.errors import UserError
+from ppo_lightning.families import towers
+
+FUSED_OUTPUT = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
+"""Families whose GPU kernel reads the weight of `out_proj` itself, and so would skip an adapter on that layer."""
+
+
+class Targets(NamedTuple):
+    """By their names in the model."""
+
+    layers: dict[str, nn.Module]
+    experts: dict[str, nn.Parameter]
+    """transformers holds a block's experts in weights of three dimensions, and not as layers."""
+
+    @classmethod
+    def possible(cls, model: PreTrainedModel, top_blocks: int | None = None) -> "Targets":
+        top = list(text_blocks(model).items())[-(top_blocks or 0) :]
+        modules = {name: module for prefix, block in top for name, module in block.named_modules(prefix=prefix)}
+        left_out = (".out_proj",) if model.config.model_type in FUSED_OUTPUT else ()
+        layers = {name: x for name, x in modules.items() if _is_linear(x) and not name.endswith(left_out)}
+        experts = {
+            name: weight
+            for prefix, module in modules.items()
+            for name, weight in module.named_parameters(prefix, recurse=False)
+            if weight.ndim == 3 and "Expert" in type(module).__name__
+        }
+        return cls(layers, experts)
+
+    def chosen(self, settings: LoraSettings) -> "Targets":
+        """A name that layers have, as `down_proj` of a shared expert, means those layers and no experts' weights."""
+        if (names := settings.target_modules) is None:
+            return Targets(self.layers, self.experts if settings.experts else {})
+        of_experts = [name for name in names if not any(is_called(layer, [name]) for layer in self.layers)]
+        return Targets(
+            {name: layer for name, layer in self.layers.items() if is_called(name, names)},
+            {name: x for name, x in self.experts.items() if settings.experts or is_called(name, of_experts)},
+        )
+
+    def check(self, settings: LoraSettings) -> None:
+        if settings.experts and not self.experts:
+            raise UserError("adapter.experts=true, but this model has no experts apart from its layers. Remove it.")
+        for target in () if settings.target_modules is None else settings.target_modules or ["nothing"]:
+            if not any(is_called(name, [target]) for name in (*self.layers, *self.experts)):
+                present = _kinds(self.layers) + _kinds(self.experts, parts=2)
+                raise UserError(
+                    f"adapter.target_modules names {target}, so there is nothing to train. Use: {', '.join(present)}."
+                )
+
+
+def is_called(name: str, targets: Iterable[str]) -> bool:
+    return any(f".{name}".endswith(f".{target}") for target in targets)
+
+
+def describe_training(learner: nn.Module, model: PreTrainedModel | PeftModel) -> str:
+    """Say what changes in `learner`, which holds `model`, and name what a user may expect to change and does not."""
+    weights = [*learner.parameters()]
+    trained, total = sum(x.numel() for x in weights if x.requires_grad), sum(x.numel() for x in weights)
+    count = f"Training {trained:,} of {total:,} weights"
+    if not isinstance(model, PeftModel) or model.active_peft_config.is_prompt_learning:
+        return f"{count}."
+    tuner, base = model.base_model, model.get_base_model()
+    names, blocks = tuner.targeted_module_names + tuner.targeted_parameter_names, text_blocks(base)
+    adapted = sum(any(name.startswith(f"{block}.") for name in names) for block in blocks)
+    kinds = _kinds(tuner.targeted_module_names) + _kinds(tuner.targeted_parameter_names, parts=2)
+    lines = [f"{count}: an adapter on {', '.join(kinds)} in {adapted} of {len(blocks)} blocks."]
+    if (experts := Targets.possible(base).experts) and not tuner.targeted_parameter_names:
+        share = sum(weight.numel() for weight in experts.values()) / total
+        lines.append(f"The experts, {share:.0%} of the weights, stay frozen.")
+        lines.append("In a new adapter, adapter.experts=true adapts them.")
+    if towers(base):
+        lines.append("The towers for pictures and sound stay as they are.")
+    return " ".join(lines)
+
+
+def _is_linear(module: nn.Module) -> bool:
+    """The router of Llama 4 and its like derives from a linear layer, but returns its choice of experts."""
+    return isinstance(module, nn.Linear | Conv1D) and not type(module).__name__.endswith("Router")
+
+
+def _kinds(names: Iterable[str], parts: int = 1) -> list[str]:
+    return sorted({".".join(name.split(".")[-parts:]) for name in names})
