@@ -36,7 +36,9 @@ def migrated_optimizer(
     stored_order = sorted((name for name in stored if name not in buffers), key=group_of)
     by_name = {stored_order[number]: state for number, state in optimizer["state"].items()}
     return {
-        "state": {number: by_name[sources[name]] for number, name in enumerate(names) if sources[name] in by_name},
+        "state": {
+            number: dict(by_name[sources[name]]) for number, name in enumerate(names) if sources[name] in by_name
+        },
         "param_groups": [
             saved | {"params": [*map(names.index, group)]}
             for saved, group in zip(optimizer["param_groups"], groups, strict=True)

@@ -1,0 +1,123 @@
+stage: ppo
+output_dir: ppo
+max_steps: 2
+max_epochs: null
+resume: null
+checkpoint:
+  every: 50
+  minutes: 15.0
+  keep: 1
+validation:
+  every: 50
+  patience: null
+logger:
+  kind: none
+  project: null
+sweep:
+  metric: null
+  best: null
+seed: 0
+allow_changes: false
+model:
+  name: chat
+  dtype: auto
+  quantization: null
+  trust_remote_code: false
+adapter:
+  kind: lora
+  r: 1
+  alpha: null
+  target_modules: null
+  layers: null
+data:
+  train: begun.jsonl
+  val: null
+  val_size: 0
+  subset: null
+  columns:
+    prompt: null
+    completion: null
+    score: null
+    chosen: null
+    rejected: null
+  roles:
+    user: null
+    assistant: null
+  template: null
+  chat_template: auto
+  max_length: null
+  min_prompt_tokens: null
+  max_prompt_tokens: null
+  every_turn: false
+optim:
+  lr: 0.01
+  warmup_steps: 0
+  decay_steps: null
+  final_lr_share: 0.1
+  betas:
+  - 0.7
+  - 0.99
+  weight_decay: 0.0
+  max_grad_norm: 1.0
+  max_skipped: 5
+hardware:
+  accelerator: auto
+  strategy: auto
+  devices: null
+  precision: auto
+  max_tokens: null
+  max_rows: 64
+  activation_checkpointing: false
+  deterministic: false
+  cpu_offload: false
+  gather_to_sample: auto
+  shard_rewards_from: 1000000000.0
+critic:
+  kind: shared
+  lr: 0.03
+  warmup_steps: 0
+reward:
+  weight: 1.0
+  kind: length
+  unit: words
+  target: null
+sampling:
+  max_new_tokens: 4
+  lowest_limit: null
+  temperature: 1.0
+  stop: []
+  stop_at_eos: true
+  sentence_after_words: null
+ppo:
+  rollout_size: 4
+  minibatch_size: null
+  epochs: 1
+  advantage: gae
+  group_size: null
+  divide_by_deviation: true
+  gamma: 1.0
+  lam: 0.95
+  whiten_advantages: true
+  clip: 0.2
+  clip_high: null
+  average_by: token
+  value_clip: 0.2
+  value_coef: 0.1
+  entropy_coef: 0.0
+  scale_reward: false
+  reward_clip: null
+  cut_penalty: 0.0
+  kl:
+    coef: 0.03
+    term: null
+    target: null
+    horizon: 10000
+    stop: null
+mix:
+  train: null
+  coef: 0.5
+  batch_size: 8
+  max_length: 256
+reward_errors:
+  retries: 0
+  score: null
