@@ -5,6 +5,7 @@ defaults:
   - hardware: auto
   - adapter: null
   - model: distilgpt2
+  - env: python
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 

@@ -5,6 +5,7 @@ defaults:
   - hardware: auto
   - data: null
   - reward: sentiment
+  - env: python
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 

@@ -8,6 +8,7 @@ defaults:
   - critic: null
   - data: null
   - reward: null
+  - env: null
   - model: distilgpt2
   - stage: ppo
   - experiment: null

@@ -9,6 +9,7 @@ defaults:
   - critic: null
   - data: null
   - reward: null
+  - env: null
   - model: distilgpt2
   - stage: ppo
   - experiment: null

@@ -5,6 +5,7 @@ defaults:
   - override /critic: shared
   - override /data: reviews
   - override /reward: sentiment
+  - override /env: none
 
 sampling:
   max_new_tokens: 16

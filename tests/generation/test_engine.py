@@ -13,6 +13,9 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, TopKLogitsWarper, TopPLogitsWarper
 
 from ppo_lightning.config.groups import LoraSettings, SamplingSettings
+from ppo_lightning.data.examples import Prompt
+from ppo_lightning.data.layouts import Record
+from ppo_lightning.data.rows import Row
 from ppo_lightning.generation import choosing, scheduler
 from ppo_lightning.generation.batch import fixed_size
 from ppo_lightning.generation.cache import CacheView, GrowingCache
@@ -20,8 +23,10 @@ from ppo_lightning.generation.sampler import builtin_sampler
 from ppo_lightning.generation.weights import _round_without_bias
 from ppo_lightning.models.reference import load_with_reference
 from ppo_lightning.pretrained import locate
+from ppo_lightning.rewards.terms import RewardTerms
 from ppo_lightning.rl.sampling import draw, truncate
-from ppo_lightning.rollout.episode import Episode
+from ppo_lightning.rollout.credit import score_episodes
+from ppo_lightning.rollout.player import Player, starts_of
 from tests.helpers import as_sequences, fit, formatter_for, placement, ppo_module, sampler_for, watch_embeddings
 
 SYSTEM = [1, 2, 3, 1, 2, 3, 3, 2, 1, 1]
@@ -199,7 +204,9 @@ def test_with_top_k_and_top_p_the_first_ratio_is_one_and_the_first_kl_zero(model
 def test_episode_is_plain_data_with_its_reward_on_its_last_token_and_the_policys_version(model):
     sampler = sampler_for(model(), max_new_tokens=3, top_k=4, stop_at_eos=False)
     sampler.engine.sync_weights(7)
-    episode = Episode.of(sampler.sample([[5, 6]], [0])[0], 0.5, "rows.csv, line 2", group=1)
+    player, starts = Player(sampler, None, None), starts_of([Prompt(Record(Row({}, "line 2"), "a"), [5, 6])], [0], 1)
+    (episode,) = player.play(starts)
+    score_episodes(RewardTerms.of(lambda completion: 0.5), player, starts, [episode])
     saved = json.loads(json.dumps(dataclasses.asdict(episode), default=list))
     assert (saved["spans"], saved["rewards"], saved["policy_version"]) == ([[2, 5]], [0, 0, 0.5], 7)
     assert all(token in kept for token, kept in zip(saved["ids"][2:], saved["kept"], strict=True))

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from ppo_lightning.rl.advantages import gae, token_rewards, whiten
+from ppo_lightning.rl.advantages import gae, whiten, with_kl_penalty, with_totals
 from ppo_lightning.rl.kl import KLController
 from ppo_lightning.rl.losses import clipped_policy_loss, clipped_value_loss
 
@@ -22,7 +22,8 @@ def test_advantages_returns_and_losses_equal_trl():
     lengths = torch.tensor([len(row) for row in INPUTS["old_logprobs"]])
     old, old_values = flat(INPUTS["old_logprobs"]), flat(INPUTS["old_values"])
     log_ratio = old - flat(INPUTS["reference_logprobs"])
-    rewards = token_rewards(torch.tensor(INPUTS["scores"]), log_ratio, lengths, SETTINGS["kl_coef"])
+    scores = with_totals(torch.zeros_like(log_ratio), lengths, torch.ones(len(lengths)), torch.tensor(INPUTS["scores"]))
+    rewards = with_kl_penalty(scores, log_ratio, SETTINGS["kl_coef"])
     advantages, returns = gae(rewards, old_values, lengths, SETTINGS["gamma"], SETTINGS["lambda"])
     advantages = whiten(advantages)
     policy_loss, clipped = clipped_policy_loss(flat(INPUTS["new_logprobs"]) - old, advantages, SETTINGS["clip"])

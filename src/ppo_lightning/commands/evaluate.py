@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-INHERITED = ("seed", "model", "data", "sampling", "reward")
+INHERITED = ("seed", "model", "data", "sampling", "reward", "env")
 FEW_PROMPTS = 10
 
 
@@ -51,7 +51,8 @@ def _evaluate(values: Values, given: list[str]) -> None:
     run = locate(config.run, "run", config.model.trust_remote_code)
     start = locate(as_it_was(locate_model(config.model).top, run.top), trusted=run.trusted)
     data = config.data if config.data.val else replace(config.data, val_size=trained["data"]["val_size"])
-    reader = DataReader.for_prompts(data, run, config.sampling.max_new_tokens)
+    has_env = config.env is not None and config.env.kind != "none"
+    reader = DataReader.for_prompts(data, run, config.sampling.max_new_tokens, has_env)
     if folder.last.exists():
         began = Reading.of(read_checkpoint(folder.last)["DataModule"])
         has_other_rows = any(key in given for key in ("data", "data.train", "data.val"))
@@ -60,7 +61,7 @@ def _evaluate(values: Values, given: list[str]) -> None:
     if "data.val_size" in given:
         prompts = prompts[: config.data.val_size or None]
     log.info("%s\nEvaluating on %d held-out prompts", reader.accounts[0], len(prompts))
-    if config.reward is None:
+    if config.reward is None and not has_env:
         log.info("This run has no reward. To compare by one, add reward=function or reward=model.")
     placement = inference_placement(config.model, config.hardware)
     comparison = compare_models(start, run, prompts, reader.formatter, config, placement, _progress(folder, trained))

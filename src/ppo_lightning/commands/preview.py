@@ -44,8 +44,10 @@ def _preview(values: Values, given: list[str]) -> None:
             _show(record)
     for _ in records:  # The account covers the whole file.
         pass
-    (stderr if preview.format == "jsonl" else stdout).print(printable(reader.accounts[0]))
-    spec.preview(config, reader, used)
+    console = stderr if preview.format == "jsonl" else stdout
+    console.print(printable(reader.accounts[0]))
+    for note in spec.preview(config, reader, used):
+        console.print(printable(note))
 
 
 def _records(reader: "DataReader", used: list[Record]) -> Iterator[dict[str, Any]]:

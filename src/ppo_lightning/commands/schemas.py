@@ -32,7 +32,7 @@ SCHEMAS: dict[str, tuple[type, ...]] = {
     "dialogues": (DialoguesConfig,),
 }
 
-BY_KIND = ("adapter", "critic", "reward")
+BY_KIND = ("adapter", "critic", "reward", "env")
 """Groups whose keys depend on their kind, and so come from their own files."""
 
 

@@ -19,7 +19,7 @@ from ppo_lightning.config.stages import STAGE_CONFIGS, StageConfig
 from ppo_lightning.errors import UserError
 from ppo_lightning.runs.run_folder import RunFolder, find_checkpoints
 
-JOB_GROUPS = {"stage", "experiment", "model", "adapter", "critic", "data", "reward"}
+JOB_GROUPS = {"stage", "experiment", "model", "adapter", "critic", "data", "reward", "env"}
 LIMITS = {"max_steps", "max_epochs"}
 
 
@@ -30,7 +30,17 @@ def main() -> None:
 def stage_config(values: Values, given: list[str]) -> StageConfig:
     if {"data.train", "data.val_size"} & {*given} and "data.val" not in given:
         values["data"]["val"] = None  # A preset's validation file belongs to its own training file.
+    if "env" in given and values["env"]["kind"] != "none" and "experiment" not in given:
+        _leave_the_demo_job(values, {key.partition(".")[0] for key in given} | {*given})
     return parse(STAGE_CONFIGS[values["stage"]], values)
+
+
+def _leave_the_demo_job(values: Values, given: set[str]) -> None:
+    """Film reviews and their sentiment are no defaults for an environment."""
+    if "reward" not in given:
+        values.pop("reward", None)
+    if values["data"]["train"] == "sample:reviews.txt" and "data.train" not in given:
+        values["data"] |= {"train": "sample:episodes.csv"} | ({} if "data.val" in given else {"val": None})
 
 
 def _has_a_presets_val_alone(data: Values) -> bool:

@@ -23,6 +23,10 @@ _FREE_TO_CHANGE = (
     "reward.*timeout",
     "reward.*retries",
     "reward.*key_variable",
+    "env.*concurrency",
+    "env.endpoint.timeout",
+    "env.endpoint.retries",
+    "env.endpoint.key_variable",
     "optim.max_skipped",
 )
 
@@ -35,6 +39,8 @@ ADDED_KEYS: dict[str, Any] = {
     "data.columns.conversation": None,
     "reward.*any_of": False,
     "reward.*input": "auto",
+    "env.kind": "none",
+    "ppo.turn_gamma": 1.0,
 }
 """Patterns for the settings that an earlier release lacked, each with the value that does what that release did."""
 

@@ -4,6 +4,7 @@ from dataclasses import field
 from typing import Literal
 
 from ppo_lightning.config.base import Count, Natural, settings
+from ppo_lightning.config.envs import EnvSettings
 from ppo_lightning.config.groups import (
     DataSettings,
     EndpointSettings,
@@ -62,6 +63,7 @@ class ChatConfig(SamplingCommand):
     chat_template: bool = True
     """`true` holds a conversation. `false` has the model continue each line as plain text."""
     data: ChatFormat = field(default_factory=ChatFormat)
+    env: EnvSettings | None = None
 
     @property
     def is_conversation(self) -> bool:
@@ -115,6 +117,7 @@ class EvaluateConfig(SamplingCommand):
     """The folder of an SFT or PPO run."""
     data: DataSettings = field(default_factory=DataSettings)
     reward: RewardSettings | None = None
+    env: EnvSettings | None = None
     reward_errors: RewardErrorSettings = field(default_factory=RewardErrorSettings)
     samples: Count = 1
     """Completions for each prompt and model."""

@@ -4,15 +4,28 @@ import os
 from dataclasses import is_dataclass
 from typing import Any
 
-PATH_KEYS = ("name", "train", "val", "template", "chat_template", "function")
+PATH_KEYS = ("name", "train", "val", "template", "chat_template")
+CODE_KEYS = ("function", "factory", "tools")
+"""Their values are `FILE.py:NAME`, or lists of those."""
 
 
 def make_paths_absolute(settings: Any) -> None:
     for key, value in (settings if isinstance(settings, dict) else vars(settings)).items():
         if is_dataclass(value) or isinstance(value, dict):
             make_paths_absolute(value)
+        elif isinstance(settings, dict) or not value:
+            continue
+        elif key in CODE_KEYS:
+            setattr(settings, key, _code(value) if isinstance(value, str) else [*map(_code, value)])
         elif key in PATH_KEYS and isinstance(value, str) and (key, value) != ("chat_template", "auto"):
-            path, colon, name = value.rpartition(":") if key == "function" else (value, "", "")
-            # pathlib would raise on a template that is too long to be a path.
-            if os.path.exists(path) and (key != "function" or path.endswith(".py")):  # noqa: PTH110
-                setattr(settings, key, os.path.realpath(path) + colon + name)
+            setattr(settings, key, _absolute(value))
+
+
+def _code(reference: str) -> str:
+    path, colon, name = reference.rpartition(":")
+    return _absolute(path) + colon + name if path.endswith(".py") else reference
+
+
+def _absolute(path: str) -> str:
+    # pathlib would raise on a template that is too long to be a path.
+    return os.path.realpath(path) if os.path.exists(path) else path  # noqa: PTH110

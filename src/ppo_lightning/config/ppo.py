@@ -38,6 +38,8 @@ class PPOSettings:
     """For `grpo`: divide advantages by the deviation of the group's rewards."""
     gamma: Share = 1.0
     """The discount for each token."""
+    turn_gamma: Share = 1.0
+    """A further discount from each of an episode's turns to the next."""
     lam: Share = 0.95
     """GAE's lambda: 1 trusts the reward alone, and 0 the critic alone."""
     whiten_advantages: bool = True

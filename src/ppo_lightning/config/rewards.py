@@ -283,10 +283,16 @@ class CombinedReward:
     """The whole reward of an empty completion. It is never standardised. `null` scores it like any other."""
 
 
-RewardSettings = Annotated[TermSettings | CombinedReward, Field(discriminator="kind")]
+@settings
+class NoReward:
+    kind: Literal["none"] = "none"
+    """Only the environment's rewards count. This is the default with an `env`."""
 
 
-def local_models(reward: TermSettings | CombinedReward) -> list[ModelTerm]:
+RewardSettings = Annotated[TermSettings | CombinedReward | NoReward, Field(discriminator="kind")]
+
+
+def local_models(reward: RewardSettings) -> list[ModelTerm]:
     """Return the terms whose model is loaded here, and not asked at an endpoint."""
     terms = reward.terms.values() if isinstance(reward, CombinedReward) else [reward]
     return [x for x in terms if isinstance(x, ModelTerm) and not (isinstance(x, JudgeReward) and x.endpoint.url)]
@@ -295,8 +301,8 @@ def local_models(reward: TermSettings | CombinedReward) -> list[ModelTerm]:
 @settings
 class RewardErrorSettings:
     retries: Natural = 0
-    """Further tries, with growing pauses, for rows on which a reward raised or gave no finite number."""
+    """Further tries, with growing pauses, for rows on which a reward or an environment failed."""
     score: float | None = None
     """What such a row then gets from that reward. `null` stops the run, which can be resumed."""
     timeout_s: Positive | None = None
-    """The seconds after which a call of a reward is interrupted, and has failed. `null` waits for ever."""
+    """The seconds after which a call of a reward, a tool or an environment has failed. `null` waits for ever."""

@@ -1,13 +1,15 @@
 """The whole config of each stage: all that its LightningModule and the DataModule need."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import field
 from math import ceil
-from typing import ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import model_validator
+from pydantic_core import ArgsKwargs
 
 from ppo_lightning.config.base import Count, Natural, NonNegative, settings
+from ppo_lightning.config.envs import EnvSettings, NoEnvironment
 from ppo_lightning.config.groups import (
     AdapterSettings,
     DataSettings,
@@ -20,7 +22,7 @@ from ppo_lightning.config.groups import (
     SamplingSettings,
 )
 from ppo_lightning.config.ppo import CriticSettings, MixSettings, PPOSettings, SharedCritic
-from ppo_lightning.config.rewards import RewardErrorSettings, RewardSettings, SentimentReward
+from ppo_lightning.config.rewards import NoReward, RewardErrorSettings, RewardSettings, SentimentReward
 
 FORMAT_VERSION = 1
 """Of run folders and checkpoints."""
@@ -181,6 +183,7 @@ class PPOConfig(StageConfig):
     adapter: AdapterSettings = field(default_factory=LoraSettings)
     critic: CriticSettings = field(default_factory=SharedCritic)
     reward: RewardSettings = field(default_factory=SentimentReward)
+    env: EnvSettings = field(default_factory=NoEnvironment)
     sampling: SamplingSettings = field(default_factory=SamplingSettings)
     ppo: PPOSettings = field(default_factory=PPOSettings)
     mix: MixSettings = field(default_factory=MixSettings)
@@ -193,6 +196,10 @@ class PPOConfig(StageConfig):
     @property
     def rows_a_step(self) -> int:
         return self.ppo.rollout_size // self.group_size
+
+    @property
+    def has_env(self) -> bool:
+        return self.env.kind != "none"
 
     @property
     def has_critic(self) -> bool:
@@ -248,6 +255,25 @@ class PPOConfig(StageConfig):
             raise ValueError("The settings of mix do nothing without its text. Set mix.train.")
         return self
 
+    @model_validator(mode="before")
+    @classmethod
+    def _leave_the_reward_to_an_environment(cls, given: Any) -> Any:
+        values = (given.kwargs or {}) if isinstance(given, ArgsKwargs) else given
+        if not isinstance(values, Mapping) or "reward" in values or "env" not in values:
+            return given
+        if values["env"] in (NoEnvironment(), {"kind": "none"}):
+            return given
+        values = {**values, "reward": NoReward()}
+        return ArgsKwargs((), values) if isinstance(given, ArgsKwargs) else values
+
+    @model_validator(mode="after")
+    def _check_env(self) -> Self:
+        if not self.has_env and self.ppo.turn_gamma != 1:
+            raise ValueError("ppo.turn_gamma discounts between turns, and without an env there is one. Remove it.")
+        if self.has_env and self.data.chat_template is False:
+            raise ValueError("An env holds a conversation, which needs a chat template. Remove data.chat_template.")
+        return self
+
     @model_validator(mode="after")
     def _check_advantage(self) -> Self:
         ppo, plain = self.ppo, PPOSettings()
@@ -262,7 +288,7 @@ class PPOConfig(StageConfig):
             return self
         if self.group_size == 1:
             raise ValueError(f"ppo.advantage={ppo.advantage} compares a prompt's completions. Raise ppo.group_size.")
-        of_gae = ("gamma", "lam", "whiten_advantages", "value_clip", "value_coef")
+        of_gae = ("gamma", "turn_gamma", "lam", "whiten_advantages", "value_clip", "value_coef")
         changed = [f"ppo.{key}" for key in of_gae if getattr(ppo, key) != getattr(plain, key)]
         if changed := changed + ["critic"] * (self.critic != SharedCritic()):
             raise ValueError(f"ppo.advantage={ppo.advantage} has no critic, so {changed[0]} does nothing. Remove it.")

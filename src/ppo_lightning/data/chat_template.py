@@ -12,6 +12,7 @@ from transformers import PreTrainedTokenizerBase
 
 from ppo_lightning.data.conversations import Message, is_unfinished, message
 from ppo_lightning.data.templates import repeatable
+from ppo_lightning.data.tools import knows_tools, without_tool_fields
 from ppo_lightning.errors import UserError, first_line
 
 DATE_CODES = "aAbBcdefFGHIjmMpSTuUVwWxXyYzZ"
@@ -29,10 +30,13 @@ class ChatTemplate:
         self.text = _fixed_clock(today) + text if today else text
 
     def render(self, messages: list[Message], **how: bool) -> str:
+        variables: dict[str, Any] = self.variables | how
+        if not knows_tools(self.text):
+            messages = without_tool_fields(messages, variables.pop("tools", None))
         try:
             with repeatable(self.text, messages[:1]):
                 return self.tokenizer.apply_chat_template(
-                    messages, chat_template=self.text, tokenize=False, **self.variables | how
+                    messages, chat_template=self.text, tokenize=False, **variables
                 )
         except Exception as error:
             raise UserError(
@@ -56,7 +60,8 @@ class ChatTemplate:
 
 
 def unread_variables(template: str, names: Iterable[str]) -> list[str]:
-    """Return those of `names` that would not reach `template`, or that it never mentions."""
+    """Return those of `names` that would not reach `template`, or that it never mentions. Tools always do."""
+    names = (name for name in names if name != "tools")
     return [name for name in names if name in _own_arguments() or not re.search(rf"\b{re.escape(name)}\b", template)]
 
 

@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 from ppo_lightning.config.groups import Roles
+from ppo_lightning.data.tools import written_out
 
 Message = dict[str, Any]
 Text = str | list[Message]
@@ -50,7 +51,7 @@ def plain_text(prompt: Text, completion: str | None = None) -> str:
     if isinstance(prompt, str):
         return prompt + (completion or "")
     turns = prompt if completion is None else with_reply(prompt, message("assistant", completion))
-    return "\n".join(f"{turn['role']}: {turn['content']}" for turn in turns)
+    return "\n".join(f"{turn['role']}: {written_out(turn)}" for turn in turns)
 
 
 def plain_chat_template(roles: Roles, opening: str, turn_end: str, closing: str) -> str:

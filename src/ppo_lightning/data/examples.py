@@ -56,6 +56,13 @@ def prompt_examples(record: Record, formatter: Formatter) -> list[Example[Prompt
     return [Example(Prompt(record, ids), {"prompt": text, "completion": ""}, truncated)]
 
 
+def episode_examples(record: Record, formatter: Formatter) -> list[Example[Prompt]]:
+    """A row needs no prompt where an environment may give one."""
+    if is_empty(record.prompt):
+        return [Example(Prompt(record._replace(prompt=[]), []), {"prompt": "", "completion": ""}, truncated=False)]
+    return prompt_examples(record, formatter)
+
+
 def turns_of(record: Record) -> list[Record]:
     """Return a record for each place at which the assistant speaks in a conversation."""
     turns = as_messages(record.prompt)
@@ -77,9 +84,9 @@ def reward_examples(record: Record, formatter: Formatter) -> list[Example[Prefer
         if chosen == rejected:
             raise Dropped("sides that the chat template makes equal" if notes else "two equal sides")
         encoded = [formatter.scored_ids(side, focus=shared_length(chosen, rejected)) for side in sides.values()]
-    characters = tuple(len(side.completion) for side in sides.values())
+    characters = tuple(len(side.written) for side in sides.values())
     preference = PreferenceExample(tuple(array("i", ids) for ids, _ in encoded), characters, record.score)
-    text = {"prompt": formatter.prompt_text(record.prompt)} | {name: side.completion for name, side in sides.items()}
+    text = {"prompt": formatter.prompt_text(record.prompt)} | {name: side.written for name, side in sides.items()}
     return [Example(preference, text, any(truncated for _, truncated in encoded), notes)]
 
 

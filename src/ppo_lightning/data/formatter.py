@@ -200,6 +200,10 @@ class Formatter:
         closing = self.template.after_reply([message("user", "?")]) or ""
         return next((id_ for id_ in self.encode(closing) if id_ in self._special_ids), None)
 
+    def before_turn_end(self, text: str) -> str:
+        """Return `text` up to the token that closes a turn, or all of it."""
+        return text if self.turn_end_id is None else text.partition(self.decode([self.turn_end_id]))[0]
+
     @cached_property
     def _special_ids(self) -> set[int]:
         return {id_ for id_, token in self.tokenizer.added_tokens_decoder.items() if token.special}

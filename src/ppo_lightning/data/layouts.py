@@ -20,6 +20,7 @@ from ppo_lightning.data.conversations import Message, Text, is_transcript, is_un
 from ppo_lightning.data.messages import SPEAKER_KEYS, further_fields, is_parts, read_messages
 from ppo_lightning.data.rows import MISSING, Incomplete, Row, is_blank, lookup, plain_name
 from ppo_lightning.data.templates import PromptTemplate
+from ppo_lightning.data.tools import read_tools, written_out
 from ppo_lightning.sequences import shared_length
 
 ASKING = ("instruction", "question", "user_input", "query")
@@ -56,6 +57,27 @@ class Record(NamedTuple):
     """The further records of a row that lists several answers."""
     notes: tuple[str, ...] = ()
     """What the account of rows should say about how this one was read."""
+    first_turn: int | None = None
+    """Of an episode, whose `prompt` is all before its last turn: the message with which the policy's turns begin."""
+    environment: Any = None
+    """Of an episode, for a user's function that asks for it."""
+
+    @property
+    def written(self) -> str:
+        """The completion with its tool calls."""
+        return written_out({**self.reply_fields, "content": self.completion})
+
+    @property
+    def opening(self) -> Text:
+        """The prompt before the policy's first turn."""
+        return self.prompt[: self.first_turn]
+
+    @property
+    def turns(self) -> list[Message] | None:
+        """Of an episode: the messages after its opening."""
+        if self.first_turn is None or isinstance(self.prompt, str):
+            return None
+        return [*self.prompt[self.first_turn :], {**message("assistant", self.completion), **self.reply_fields}]
 
     def noting(self, note: str) -> "Record":
         return self._replace(notes=(*self.notes, note))
@@ -102,6 +124,11 @@ class Layout:
             return Record(row, self._text(row, "text"))
         raise self._lacks(row, "prompt")
 
+    def episode(self, row: Row) -> Record:
+        """Return what an episode starts from. Its environment may need only the row's columns."""
+        has_prompt = self.template or any(self._has(row, part) for part in ("prompt", "conversation", "text", "chosen"))
+        return self.prompt(row) if has_prompt else Record(row, [], asks=True)
+
     def exchange(self, row: Row) -> Record:
         """Return a prompt with its completion. Of a pair, that is the chosen side."""
         record = self._prompt(row)
@@ -137,8 +164,14 @@ class Layout:
         return self.exchange(row)._replace(score=score)
 
     def variables(self, row: Row) -> dict[str, Any]:
-        """Return the row's own variables for the chat template."""
-        return read_variables(self._companion(row, "chat_template_kwargs"), row)
+        """Return the row's own variables for the chat template, its tools among them."""
+        variables = read_variables(self._companion(row, "chat_template_kwargs"), row)
+        # In a table of plain prompts, a column of this name is as likely to list hammers and saws.
+        is_chat = self._has(row, "conversation") or any(
+            isinstance(x, list) and holds_text(x) for x in row.fields.values()
+        )
+        tools = (self._companion(row, "tools") or self._companion(row, "functions")) if is_chat else None
+        return variables | ({"tools": read} if (read := read_tools(tools, row)) else {})
 
     def is_labelled_false(self, row: Row) -> bool:
         """Tell whether the row is marked as a bad example, as in unpaired preference data."""

@@ -1,12 +1,16 @@
 """Reading messages, in the ways that people store them."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
 from ppo_lightning.config.groups import Roles
 from ppo_lightning.data.conversations import Message, message
 from ppo_lightning.data.rows import Row, first_field, is_blank, plain_name
+from ppo_lightning.data.tools import read_calls
 
+CALLER = "function_call"
+"""ShareGPT's speaker of a message that is a tool call, and OpenAI's earlier field for one."""
 SPEAKERS = {
     "user": "user",
     "human": "user",
@@ -17,20 +21,30 @@ SPEAKERS = {
     "model": "assistant",
     "system": "system",
     "tool": "tool",
+    "function": "tool",
+    "observation": "tool",
+    "function_response": "tool",
+    CALLER: "assistant",
 }
 SPEAKER_KEYS = ("role", "from", "speaker", "sender")
 CONTENT_KEYS = ("content", "value", "text", "message")
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 """The fields in which chat templates look for a reasoning model's thoughts."""
+SPOKEN_KEYS = (*REASONING_KEYS, "tool_calls")
+"""With one of these, a message needs no content."""
 
 
 def read_messages(turns: list[Any], roles: Roles, row: Row) -> list[Message]:
-    """Return messages with `role`, `content` and any further fields. Several in a row from one speaker become one."""
+    """Return messages with `role`, `content` and any further fields. Several in a row from one speaker become one.
+
+    The replies to tool calls stay apart.
+    """
     speakers = SPEAKERS | {name.lower(): role for role, name in vars(roles).items() if name}
     messages: list[Message] = []
     for turn in turns:
         read = _read_message(turn, speakers, row)
-        if messages and messages[-1]["role"] == read["role"]:
+        is_own_reply = read["role"] == "tool" and any("tool_calls" in earlier for earlier in messages)
+        if messages and messages[-1]["role"] == read["role"] and not is_own_reply:
             read = _joined(messages.pop(), read)
         messages.append(read)
     return messages
@@ -70,14 +84,18 @@ def read_parts(parts: list[Any], row: Row) -> dict[str, str]:
 
 
 def _read_message(turn: Any, speakers: dict[str, str], row: Row) -> Message:
-    if first_field(turn, "tool_calls", "function_call"):
-        raise row.error("a message has tool calls, which are not read. Write them into its content as text.")
     fields = {name: value for name, value in turn.items() if value is not None} if isinstance(turn, Mapping) else {}
     speaker, content = _take(fields, SPEAKER_KEYS), _take(fields, CONTENT_KEYS)
-    if not isinstance(speaker, str) or (content is None and fields.keys().isdisjoint(REASONING_KEYS)):
+    calls = read_calls(_take(fields, ("tool_calls", CALLER)), row)
+    if str(speaker).strip().lower() == CALLER:
+        calls, content = read_calls(content, row), ""
+    fields |= {"tool_calls": calls} if calls else {}
+    if not isinstance(speaker, str) or (content is None and fields.keys().isdisjoint(SPOKEN_KEYS)):
         raise row.error('a message is not of the form {"role": "user", "content": "text"}. Mend it.')
     if (role := speakers.get(speaker.strip().lower())) is None:
         raise row.error(f"who is {speaker!r}? Set data.roles.user and data.roles.assistant to the speakers.")
+    if role == "tool" and isinstance(content, dict | list) and not is_parts(content):
+        content = json.dumps(content, ensure_ascii=False)
     parts = content if isinstance(content, list) else [content if isinstance(content, dict) else _text(content)]
     further = {name: value for name, value in further_fields(fields).items() if not is_blank(value) and value != []}
     return message(role, "") | further | read_parts(parts, row)
@@ -95,6 +113,10 @@ def _take(fields: dict[str, Any], names: tuple[str, ...]) -> Any:
 
 def _joined(first: Message, second: Message) -> Message:
     """Return one turn for two messages. It is trained only if both would be."""
-    texts = {key: f"{first[key]}\n{second[key]}" for key in {"content", *REASONING_KEYS} & {*first} & {*second}}
+    texts: Message = {
+        key: f"{first[key]}\n{second[key]}" for key in {"content", *REASONING_KEYS} & {*first} & {*second}
+    }
+    if calls := [*first.get("tool_calls", ()), *second.get("tool_calls", ())]:
+        texts |= {"tool_calls": calls, "content": texts["content"].strip("\n")}
     is_left_out = first["role"] == "assistant" and not is_trained(second)
     return second | first | texts | ({"weight": 0} if is_left_out else {})

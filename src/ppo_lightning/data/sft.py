@@ -9,7 +9,8 @@ from ppo_lightning.data.conversations import Message, as_messages, is_unfinished
 from ppo_lightning.data.examples import Dropped, Example, is_empty
 from ppo_lightning.data.formatter import Formatter
 from ppo_lightning.data.layouts import Record
-from ppo_lightning.data.messages import REASONING_KEYS, is_trained
+from ppo_lightning.data.messages import REASONING_KEYS, SPOKEN_KEYS, is_trained
+from ppo_lightning.data.tools import written_out
 from ppo_lightning.errors import UserError
 from ppo_lightning.sequences import Tokens, shared_length
 
@@ -32,7 +33,7 @@ def sft_examples(
     It `restores` what the chat template would remove from the assistant's turns. `stops` are tokens, one of which
     must follow whatever else ends a completion.
     """
-    if is_empty(record.completion) and record.reply_fields.keys().isdisjoint(REASONING_KEYS):
+    if is_empty(record.completion) and record.reply_fields.keys().isdisjoint(SPOKEN_KEYS):
         raise Dropped("an empty completion")
     if formatter.is_chat(record.prompt):
         drafts = list(_conversation(record, formatter, restores))
@@ -72,7 +73,8 @@ def _text_windows(text: str, formatter: Formatter) -> Iterator[Draft]:
 def _conversation_windows(messages: list[Message], formatter: Formatter) -> Iterator[list[Message]]:
     """Yield runs of whole exchanges that fit, each under the system message."""
     system = [turn for turn in messages[:1] if turn["role"] == "system"]
-    ends = [index + 1 for index, turn in enumerate(messages) if turn["role"] == "assistant" and index > 0]
+    roles = [*(turn["role"] for turn in messages), None]
+    ends = [end for end in range(2, len(roles)) if roles[end - 1] == "assistant" and roles[end] != "tool"]
     start, kept = len(system), None
     for end in ends:
         if kept and not formatter.fits(formatter.encode(formatter.template.render(system + messages[start:end]))):
@@ -120,7 +122,7 @@ def _reply(history: list[Message], begun: list[Message], reply: Message, formatt
         ids = ids[: len(ids) - ids[::-1].index(formatter.turn_end_id)]
     else:
         ids = _with_eos(ids, formatter)
-    completion = reply["content"].removeprefix(begun[0]["content"]) if begun else reply["content"]
+    completion = written_out(reply).removeprefix(begun[0]["content"] if begun else "")
     return Draft(ids, [(start, len(ids))], prompt, completion, tuple(notes))
 
 

@@ -13,7 +13,15 @@ from ppo_lightning.config.groups import DataSettings
 from ppo_lightning.data.account import Account
 from ppo_lightning.data.chat_logs import join_messages
 from ppo_lightning.data.chat_template import unread_variables
-from ppo_lightning.data.examples import Dropped, Example, is_empty, prompt_examples, reward_examples, turns_of
+from ppo_lightning.data.examples import (
+    Dropped,
+    Example,
+    episode_examples,
+    is_empty,
+    prompt_examples,
+    reward_examples,
+    turns_of,
+)
 from ppo_lightning.data.folders import files_left_out, find_files
 from ppo_lightning.data.formatter import Formatter
 from ppo_lightning.data.layouts import Layout, Record
@@ -37,7 +45,7 @@ class DataReader:
 
     settings: DataSettings
     model: Source
-    reads: Literal["prompt", "exchange", "preference"]
+    reads: Literal["prompt", "episode", "exchange", "preference"]
     """The method of `Layout` that makes a record of a row."""
     new_tokens: int = 0
     all_text: bool = False
@@ -50,8 +58,10 @@ class DataReader:
     accounts: list[Account] = field(default_factory=list)
 
     @classmethod
-    def for_prompts(cls, settings: DataSettings, model: Source, new_tokens: int) -> "DataReader":
-        return cls(settings, model, "prompt", new_tokens)
+    def for_prompts(cls, settings: DataSettings, model: Source, new_tokens: int, has_env: bool = False) -> "DataReader":
+        if has_env and settings.chat_template == "auto":
+            settings = replace(settings, chat_template=True)
+        return cls(settings, model, "episode" if has_env else "prompt", new_tokens)
 
     @classmethod
     def for_exchanges(
@@ -100,7 +110,9 @@ class DataReader:
             account.files = len(files := find_files(source, key, self.reading.suffixes))
             account.files_left_out = files_left_out(source, files)
         self.accounts.append(account)
-        pitfalls = Pitfalls(self.reads != "prompt", self.reads == "exchange", self.settings.chat_template is False)
+        pitfalls = Pitfalls(
+            self.reads in ("exchange", "preference"), self.reads == "exchange", self.settings.chat_template is False
+        )
         columns: dict[str, Any] = {}
         rows = tqdm(self._read(key, account), f"Reading {key}", unit=" rows", delay=2, mininterval=1, leave=False)
         for row, read in rows:
@@ -125,6 +137,12 @@ class DataReader:
         account.unused_columns, account.unused_fields = self.layout.unused(columns), pitfalls.unused_fields
         if account.dropped.total() == account.read:
             raise UserError(f"{account}\nNo row is left. Check data.columns; ppo-preview shows how rows are read.")
+
+    def identity(self, record: Record) -> str:
+        """Return what keeps rows on one side of a split: their prompt or, without one, their text."""
+        if self.reads == "episode":
+            return ascii(record.row.fields)  # Any column may set the environment's task.
+        return record.completion if is_empty(record.prompt) else str(record.with_only_text().prompt)
 
     def _context(self) -> int | None:
         stated, within = self.model.context(), self.model.sampling_context()
@@ -164,7 +182,8 @@ class DataReader:
         is_bad = self.reads == "exchange" and self.layout.is_labelled_false(record.row)
         if self.reading.has_first_rules:
             plain = record.with_only_text()
-            differs = is_bad or plain != record or not is_blank(lookup(record.row.fields, "chat_template_kwargs"))
+            has_variables = any(not is_blank(lookup(record.row.fields, x)) for x in ("chat_template_kwargs", "tools"))
+            differs = is_bad or plain != record or has_variables
             return plain._replace(notes=(BY_FIRST_RULES,)) if differs else record, self.formatter
         if is_bad:
             raise Dropped(f"a false {self.layout.score_column(record.row)}")
@@ -201,7 +220,9 @@ class DataReader:
         is_current = not self.reading.has_first_rules
         stops = self.model.plain_stops() if self.for_adapter and is_current else set()
         sft = partial(sft_examples, all_text=self.all_text, restores=is_current, stops=stops)
-        return {"prompt": prompt_examples, "exchange": sft, "preference": reward_examples}[self.reads]  # type: ignore[return-value]
+        return {"prompt": prompt_examples, "episode": episode_examples, "exchange": sft, "preference": reward_examples}[
+            self.reads
+        ]  # type: ignore[return-value]
 
     def _source(self, key: str) -> str:
         if key in self.given:
@@ -221,8 +242,3 @@ def prompt_room(context: int | None, new_tokens: int) -> int | None:
             "Lower it."
         )
     return context - new_tokens
-
-
-def identity(record: Record) -> str:
-    """Return what keeps rows on one side of a split: their prompt or, without one, their text."""
-    return record.completion if is_empty(record.prompt) else str(record.with_only_text().prompt)

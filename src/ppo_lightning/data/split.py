@@ -4,7 +4,7 @@ import heapq
 from hashlib import blake2b
 from typing import Any, NamedTuple
 
-from ppo_lightning.data.source import DataReader, identity
+from ppo_lightning.data.source import DataReader
 from ppo_lightning.errors import UserError
 from ppo_lightning.seeding import derive_seed
 
@@ -31,7 +31,7 @@ def read_split(reader: DataReader, seed: int, most_held_out: int) -> Split:
     """Read the data. A prompt's side depends only on the seed and its text, so stages that share a file agree."""
     items, ranks, all_ranks, digest = [], [], set(), blake2b(digest_size=16)
     for record, examples in reader.examples("data.train"):
-        rank = derive_seed(seed, "split", identity(record))
+        rank = derive_seed(seed, "split", reader.identity(record))
         all_ranks.add(rank)
         items += [example.item for example in examples]
         ranks += [rank] * len(examples)

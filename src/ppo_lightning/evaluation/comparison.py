@@ -11,25 +11,30 @@ import torch
 from tqdm import tqdm
 
 from ppo_lightning.config.commands import EvaluateConfig
+from ppo_lightning.config.envs import NoEnvironment
+from ppo_lightning.config.rewards import NoReward
 from ppo_lightning.data.examples import Prompt
 from ppo_lightning.data.formatter import Formatter
+from ppo_lightning.envs.environment import Environment
 from ppo_lightning.evaluation.statistics import Estimate, compare, diversity, estimate, wins
-from ppo_lightning.generation.builtin import BuiltinEngine
-from ppo_lightning.generation.sampler import Completion, Sampler, builtin_sampler
+from ppo_lightning.generation.sampler import builtin_sampler
 from ppo_lightning.models.loading import Placement
 from ppo_lightning.models.policy import Policy, load_policy
 from ppo_lightning.pretrained import Source
 from ppo_lightning.rewards.terms import RewardTerms
 from ppo_lightning.rl.advantages import completion_sums
+from ppo_lightning.rollout.credit import score_episodes
+from ppo_lightning.rollout.episode import Episode, as_sample, interaction_measures
+from ppo_lightning.rollout.player import Player, Start, starts_of
+from ppo_lightning.rollout.preparing import prepare_episodes
 from ppo_lightning.seeding import derive_seed
-from ppo_lightning.sequences import Tokens
 
 
 @dataclass
 class Side:
-    """One model's completions, and what was measured of each, by name. A term that passed on a row has NaN."""
+    """One model's episodes, and what was measured of each, by name. A term that passed on a row has NaN."""
 
-    completions: list[Completion]
+    episodes: list[Episode]
     measures: dict[str, list[float]]
 
 
@@ -58,12 +63,17 @@ class Comparison:
     def side_by_side(self) -> list[dict[str, Any]]:
         def entry(side: Side, row: int) -> dict[str, Any]:
             rewards = {name: values[row] for name, values in side.measures.items() if name.startswith("reward")}
-            return {"completion": side.completions[row].text} | {k: x for k, x in rewards.items() if not isnan(x)}
+            sample = as_sample(self.prompts[row].record, side.episodes[row])
+            return {k: x for k, x in sample.items() if k != "finish"} | {
+                k: x for k, x in rewards.items() if not isnan(x)
+            }
 
-        return [
-            {"prompt": prompt.record.prompt, "start": entry(self.start, row), "run": entry(self.run, row), "kl": kl}
-            for row, (prompt, kl) in enumerate(zip(self.prompts, self.kl, strict=True))
-        ]
+        rows = []
+        for row, kl in enumerate(self.kl):
+            start, run = entry(self.start, row), entry(self.run, row)
+            del start["prompt"]
+            rows.append({"prompt": run.pop("prompt"), "start": start, "run": run, "kl": kl})
+        return rows
 
     def _by_prompt(self, values: list[float]) -> np.ndarray:
         return np.reshape(values, (-1, self.samples))
@@ -80,46 +90,53 @@ def compare_models(
     progress: tuple[int, int],
 ) -> Comparison:
     """Only one of the two models is in memory at a time. The reward judges both at `progress`: a step of so many."""
-    reward = RewardTerms.build(config.reward, placement) if config.reward else None
+    env = config.env
+    environment = None if env is None or isinstance(env, NoEnvironment) else Environment(env, config.reward_errors)
+    has_reward = config.reward is not None or (environment and environment.factory)
+    reward = RewardTerms.build(config.reward or NoReward(), placement) if has_reward else None
     if reward:
         reward.on_error, (reward.run.step, reward.run.steps) = config.reward_errors, progress
-        reward.prepare([[prompt.record for prompt in prompts]], formatter)
+        prepare_episodes(reward, environment, [[prompt.record for prompt in prompts]], formatter)
+    if environment:
+        environment.load_models(config.model, placement)
     rows = [prompt for prompt in prompts for _ in range(config.samples)]
+    starts = starts_of(rows, [derive_seed(config.seed, "evaluate", row) for row in range(len(rows))], config.samples)
     temperature = config.sampling.temperature or 1.0
 
+    def side_of(policy: Policy) -> Side:
+        sampler = builtin_sampler(policy, formatter, config.sampling)
+        return _side(Player(sampler, environment, policy.context), starts, sampler.engine.requests_at_once, reward)
+
     policy = load_policy(run, placement)
-    run_side = _side(builtin_sampler(policy, formatter, config.sampling), rows, reward, config.seed)
-    run_logprobs = _logprobs(policy, run_side.completions, temperature)
+    run_side = side_of(policy)
+    run_logprobs = _logprobs(policy, run_side.episodes, temperature)
     del policy
     gc.collect()  # Patched layers refer to themselves.
     policy = load_policy(start, placement)
-    start_side = _side(builtin_sampler(policy, formatter, config.sampling), rows, reward, config.seed)
+    start_side = side_of(policy)
     if reward:
         reward.failures.require_a_score()
-    kl = run_logprobs - _logprobs(policy, run_side.completions, temperature)
+    kl = run_logprobs - _logprobs(policy, run_side.episodes, temperature)
     return Comparison(rows, config.samples, start_side, run_side, kl.tolist())
 
 
-def _side(sampler: Sampler[BuiltinEngine], prompts: list[Prompt], reward: RewardTerms | None, seed: int) -> Side:
-    side, size = Side([], {}), sampler.engine.requests_at_once
-    for first in tqdm(range(0, len(prompts), size), "Sampling", unit=" batches", delay=2, leave=False):
-        batch = prompts[first : first + size]
-        seeds = [derive_seed(seed, "evaluate", first + row) for row in range(len(batch))]
-        completions = sampler.sample([p.ids for p in batch], seeds, [p.is_unfinished for p in batch])
-        side.completions += completions
+def _side(player: Player, starts: list[Start], size: int, reward: RewardTerms | None) -> Side:
+    side = Side([], {})
+    for first in tqdm(range(0, len(starts), size), "Sampling", unit=" batches", delay=2, leave=False):
+        side.episodes += (episodes := player.play(batch := starts[first : first + size]))
         if reward:
-            records = [p.record._replace(ids=done.tokens) for p, done in zip(batch, completions, strict=True)]
-            scores = reward.score(records, [done.text for done in completions])
+            scores = score_episodes(reward, player, batch, episodes)
             for name, values in {"reward": scores.total, **scores.terms}.items():
                 # A term that a dict has only for some rows is NaN for the others.
-                side.measures.setdefault(name, [nan] * len(prompts))[first : first + size] = values.tolist()
-    side.measures["length"] = [len(done.tokens) for done in side.completions]
-    side.measures["cut_share"] = [float(done.finish == "length") for done in side.completions]
-    side.measures["diversity"] = diversity([done.tokens for done in side.completions])
+                side.measures.setdefault(name, [nan] * len(starts))[first : first + size] = values.tolist()
+    side.measures["length"] = [done.sequence.targets for done in side.episodes]
+    side.measures["cut_share"] = [float(done.finish == "length") for done in side.episodes]
+    side.measures["diversity"] = diversity([done.sequence.target_ids for done in side.episodes])
+    side.measures |= interaction_measures(side.episodes)
     return side
 
 
-def _logprobs(policy: Policy, completions: list[Completion], temperature: float) -> torch.Tensor:
-    """Return each completion's whole log-probability."""
-    logprobs = policy.logprobs([Tokens.join(done.prompt, done.tokens, done.kept) for done in completions], temperature)
-    return completion_sums(logprobs.cpu(), torch.tensor([len(done.tokens) for done in completions]))
+def _logprobs(policy: Policy, episodes: list[Episode], temperature: float) -> torch.Tensor:
+    """Return the whole log-probability of each episode's turns."""
+    sequences = [episode.sequence for episode in episodes]
+    return completion_sums(policy.logprobs(sequences, temperature).cpu(), torch.tensor([x.targets for x in sequences]))

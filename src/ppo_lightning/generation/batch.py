@@ -3,61 +3,21 @@
 import math
 from array import array
 from collections import deque
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable
 
 import torch
 from torch.nn.functional import pad
 
-from ppo_lightning.errors import Diverged
 from ppo_lightning.generation.acceleration import Outputs
-from ppo_lightning.generation.engine import Generation, Request
+from ppo_lightning.generation.cache import PreallocatedCache
+from ppo_lightning.generation.engine import Request
+from ppo_lightning.generation.job import Job
 from ppo_lightning.generation.method import Method
-from ppo_lightning.generation.step import DecodeStep, Drawn, Outcome, RowState
+from ppo_lightning.generation.step import Drawn, RowState
 from ppo_lightning.transfers import upload
 
 LENGTH_STEP = 32
 """Attention reads a multiple of this many tokens."""
-
-
-class Job(NamedTuple):
-    request: Request
-    prompt: tuple[int, ...]
-    """With any soft prompt before it."""
-    generation: Generation
-
-    @classmethod
-    def of(cls, request: Request, step: DecodeStep, version: int) -> "Job":
-        generation = Generation(
-            version, kept=[] if step.decoding.truncates else None, readouts=[] if step.readout else None
-        )
-        return cls(request, tuple(step.backbone.prefixed(request.prompt)), generation)
-
-    @property
-    def tokens_left(self) -> int:
-        return self.request.max_new_tokens - len(self.generation.tokens)
-
-    def extend(self, drawn: Drawn, kept: Sequence[int]) -> None:
-        """Add a token, and end the generation if the device or a stop string says so."""
-        generation, stops = self.generation, self.request.stops
-        if not math.isfinite(drawn.entropy):
-            raise Diverged(
-                "The model's outputs are not finite. Use bf16 or fp32 in place of fp16, or lower optim.lr and start "
-                "again, or go on from an earlier checkpoint with resume=FILE allow_changes=true."
-            )
-        generation.tokens.append(int(drawn.token))
-        generation.logprobs.append(drawn.logprob)
-        generation.entropies.append(drawn.entropy)
-        if generation.readouts is not None:
-            generation.readouts.append(drawn.readout)
-        if generation.kept is not None:
-            generation.kept.append(kept)
-        if drawn.outcome == Outcome.EOS:
-            generation.finish = "eos"
-        elif stops and stops(generation.tokens):
-            generation.finish = "stop"
-        elif drawn.outcome == Outcome.LENGTH:
-            generation.finish = "length"
 
 
 class Batch:
@@ -65,7 +25,10 @@ class Batch:
         """Make room for any `slots` of the `jobs` at once."""
         self.method, self.device = method, method.step.backbone.device
         self.jobs: list[Job | None] = [None] * max(slots, method.fewest_rows)
-        """By slot. A row that the host has ended may run on in its slot, and what it draws there is discarded."""
+        """By slot. A row that the host has ended may run on in its slot, and what it draws there is discarded.
+
+        In a cache that can be filled again, a paused job keeps its slot.
+        """
         self._longest = _round_up(max(len(job.prompt) + job.request.max_new_tokens for job in jobs), LENGTH_STEP)
         # With a place to spare, attention never reads the whole cache, which the compiler would treat as a new case.
         self.cache = method.cache(method.step.backbone, len(self.jobs), self._longest + 1)
@@ -77,7 +40,11 @@ class Batch:
 
     @property
     def running(self) -> list[Job]:
-        return [job for job in self.jobs if job]
+        return [job for job in self.jobs if job and job.is_running]
+
+    @property
+    def paused(self) -> list[Job]:
+        return [job for job in self.jobs if job and job.follow_up]
 
     def admit(self, waiting: deque[Job]) -> None:
         """Move jobs from `waiting` into the free slots."""
@@ -86,17 +53,24 @@ class Batch:
         jobs = [waiting.popleft() for _ in slots]
         # A prompt's last token is left to the decode step, which so draws every token, the first one too.
         self.cache.prefill(slots, [job.prompt[:-1] for job in jobs])
-        states = [RowState(job.prompt[-1], len(job.prompt) - 1, 0, job.request.max_new_tokens) for job in jobs]
-        noise = torch.stack([_noise(job.request, self._noise.shape[1]) for job in jobs])
-        places = upload(slots, self.device)
-        self._states[places], self._noise[places] = upload(states, self.device), upload(noise, self.device)
-        for slot, job in zip(slots, jobs, strict=True):
-            self.jobs[slot] = job
+        self._start(slots, jobs)
+
+    def resume(self) -> None:
+        """Go on with the paused jobs whose follow-ups are ready. Only their new tokens are fed."""
+        paused = {slot: job for slot, job in enumerate(self.jobs) if job and job.follow_up}
+        for slot, job in paused.items():
+            job.resume()
+            self.jobs[slot] = job if job.is_running or job.follow_up else None
+        if resumed := {slot: job for slot, job in paused.items() if job.is_running}:
+            assert isinstance(self.cache, PreallocatedCache)
+            self._make_room(self.cache, [*resumed.values()])
+            self.cache.extend([*resumed], [job.prompt[:-1] for job in resumed.values()])
+            self._start([*resumed], [*resumed.values()])
 
     def shrink(self) -> None:
-        """Move the running rows into fewer slots, if they fit the next smaller of a few fixed sizes."""
+        """Move the jobs into fewer slots, if they fit the next smaller of a few fixed sizes."""
         sizes_a_doubling = 2 if self.method.graphs else 4  # Each size costs a capture.
-        rows = max(fixed_size(len(self.running), sizes_a_doubling), self.method.fewest_rows)
+        rows = max(fixed_size(sum(map(bool, self.jobs)), sizes_a_doubling), self.method.fewest_rows)
         if rows >= len(self.jobs):
             return
         beyond = [slot for slot in range(rows, len(self.jobs)) if self.jobs[slot]]
@@ -116,17 +90,44 @@ class Batch:
         drawn = [[Drawn(*token) for token in row] for row in torch.stack(tables, 1).tolist()]
         most_kept = int(max(token.kept for row in drawn for token in row))
         kept = torch.stack([x[:, :most_kept] for x in candidates], 1).cpu().numpy() if most_kept else None
-        for slot, job in enumerate(self.jobs):
-            for number, token in enumerate(drawn[slot] if job else ()):
-                assert job is not None
+        running = {slot: job for slot, job in enumerate(self.jobs) if job and job.is_running}
+        for slot, job in running.items():
+            for number, token in enumerate(drawn[slot]):
                 job.extend(token, () if kept is None else array("i", kept[slot, number, : int(token.kept)].tobytes()))
-                if job.generation.finish:
-                    self.jobs[slot] = None
+                if not job.is_running:
+                    self.jobs[slot] = job if job.follow_up and self.cache.refills else None
                     break
+        self._pause({slot: job for slot, job in running.items() if job.follow_up})
 
     def plain_step(self, rows: int, length: int) -> Callable[[], Outputs]:
         tensors = self._states[:rows].detach(), self._noise[:rows].detach()
         return self.method.bind(self.method.step, *tensors, self.cache.view(rows, length))
+
+    def _start(self, slots: list[int], jobs: list[Job]) -> None:
+        states = [RowState(job.prompt[-1], len(job.prompt) - 1, 0, job.request.max_new_tokens) for job in jobs]
+        noise = torch.stack([_noise(job.request, self._noise.shape[1]) for job in jobs])
+        places = upload(slots, self.device)
+        self._states[places], self._noise[places] = upload(states, self.device), upload(noise, self.device)
+        for slot, job in zip(slots, jobs, strict=True):
+            self.jobs[slot] = job
+
+    def _pause(self, jobs: dict[int, Job]) -> None:
+        """An ended row still writes at its position, wrongly once attention reads less far. Move it past its end."""
+        if jobs and isinstance(self.cache, PreallocatedCache):
+            fed = {slot: (*job.prompt, *job.generation.tokens[:-1]) for slot, job in jobs.items()}
+            self.cache.note_held(fed)
+            states = [RowState(row[-1], len(row), drawn=0, limit=0) for row in fed.values()]
+            self._states[upload([*fed], self.device)] = upload(states, self.device)
+
+    def _make_room(self, cache: PreallocatedCache, jobs: list[Job]) -> None:
+        """How long an episode becomes is not known at its start."""
+        if (needed := max(len(job.prompt) + job.request.max_new_tokens for job in jobs)) > self._longest:
+            self._longest = _round_up(needed + needed // 2, LENGTH_STEP)
+            cache.grow(self._longest + 1)
+            self._steps.clear()
+        if (more := max(job.request.max_new_tokens for job in jobs) - self._noise.shape[1]) > 0:
+            self._noise = pad(self._noise, (0, 0, 0, more), value=1.0)
+            self._steps.clear()
 
     def _step_for(self, rows: int, length: int) -> Callable[[], Outputs]:
         if (rows, length) not in self._steps:

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from ppo_lightning.fast_paths import FastPaths
-from ppo_lightning.generation.batch import Job
 from ppo_lightning.generation.choosing import Choice
 from ppo_lightning.generation.engine import Decoding, Generation, Request
-from ppo_lightning.generation.scheduler import decode
+from ppo_lightning.generation.job import Job
+from ppo_lightning.generation.scheduler import Waiter, decode
 from ppo_lightning.generation.step import DecodeStep, Readout
 from ppo_lightning.models.policy import Policy
 from ppo_lightning.transfers import upload
@@ -27,6 +27,7 @@ class BuiltinEngine:
     ) -> None:
         """Find out which fast paths suit. If it `trains`, the engine will be asked for a rollout at every step."""
         self.policy, self.budget, self.version = policy, policy.backbone.placement.budget, 0
+        self.waited_s = 0.0
         eos_ids = upload(sorted(decoding.eos_ids), policy.device, torch.long)
         step = DecodeStep(policy.backbone, policy.head, decoding, eos_ids, readout)
         self.choice = Choice(policy, step, max_new_tokens, trains)
@@ -49,18 +50,21 @@ class BuiltinEngine:
         self.version = version
 
     def generate(self, requests: Sequence[Request]) -> list[Generation]:
-        jobs = [*map(self._job, requests)]
-
-        def unfinished() -> list[Job]:
-            return [job for job in jobs if not job.generation.finish]
+        jobs, waiter = [*map(self._job, requests)], Waiter()
 
         def finish() -> None:
-            jobs[:] = [job if job.generation.finish else self._job(job.request) for job in jobs]
+            for job in jobs:
+                if job.is_running:
+                    job.begin(job.request)
             self.choice.follow_budget()
-            for _ in decode(self.choice.method, unfinished(), self.budget.max_rows):
+            for _ in decode(self.choice.method, jobs, self.budget.max_rows, waiter):
                 pass
 
-        self.budget.retrying("sampling", finish, lambda: self.budget.shrink_sampling(len(unfinished())))
+        def shrink() -> bool:
+            return self.budget.shrink_sampling(sum(job.is_running or bool(job.follow_up) for job in jobs))
+
+        self.budget.retrying("sampling", finish, shrink)
+        self.waited_s += waiter.seconds
         return [job.generation for job in jobs]
 
     def stream(self, request: Request) -> Iterator[Generation]:
@@ -69,4 +73,4 @@ class BuiltinEngine:
         return (job.generation for _ in decode(self.choice.method, [job], 1))
 
     def _job(self, request: Request) -> Job:
-        return Job.of(request, self.choice.method.step, self.version)
+        return Job(request, self.choice.method.step, self.version)

@@ -1,7 +1,7 @@
 """The KV cache of the rows that are being decoded: preallocated where the model allows it, else transformers' own."""
 
 from bisect import bisect
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +13,7 @@ from ppo_lightning.kernels.attention import Call
 from ppo_lightning.kernels.tree import CACHED, Tree
 from ppo_lightning.kernels.tree_attention import TreeLayout
 from ppo_lightning.models.backbone import Backbone
-from ppo_lightning.sequences import Rows, shared_length, sharing_groups
+from ppo_lightning.sequences import Rows, packed_groups, shared_length, sharing_groups
 from ppo_lightning.transfers import upload
 
 Layers = dict[int, tuple[Tensor, Tensor]]
@@ -43,20 +43,29 @@ class PreallocatedCache:
 
     def prefill(self, slots: Sequence[int], rows: Rows) -> None:
         """Put each row into its slot. A beginning that a slot holds is copied, and one that rows share is fed once."""
-        backbone = self.backbone
-        for group in sharing_groups(rows, backbone.placement.budget.max_tokens):
-            own_slots, own_rows = [slots[row] for row in group], [tuple(rows[row]) for row in group]
-            tree = Tree(own_rows, cached=self._copy_known_beginnings(own_slots, own_rows))
-            if tree.ids:
-                backbone.feed_tree(_PrefillLayout(tree, own_slots, self.layers, backbone))
-            self._prompts |= zip(own_slots, own_rows, strict=True)
+        self._fill(slots, rows, sharing_groups(rows, self.backbone.placement.budget.max_tokens))
+
+    def extend(self, slots: Sequence[int], rows: Rows) -> None:
+        """Like `prefill`, for rows that begin with what their slots hold."""
+        added = [max(len(row) - len(self._prompts[slot]), 1) for slot, row in zip(slots, rows, strict=True)]
+        self._fill(slots, rows, packed_groups(added, self.backbone.placement.budget.max_tokens))
+
+    def note_held(self, rows: Mapping[int, tuple[int, ...]]) -> None:
+        """Note all that these slots hold after decoding."""
+        self._prompts |= rows
+
+    def grow(self, capacity: int) -> None:
+        for layer, (keys, values) in self.layers.items():
+            room = (0, 0, 0, capacity - keys.shape[2])
+            self.layers[layer] = pad(keys, room), pad(values, room)
 
     def keep(self, slots: Sequence[int]) -> None:
-        """Make these the first slots, in this order. No slot is filled afterwards."""
+        """Make these the first slots, in this order, and forget the others."""
         if moves := [(source, target) for target, source in enumerate(slots) if source != target]:
             sources, targets = upload(moves, self.backbone.device).T
             for store in self._stores():
                 store[targets] = store[sources]
+        self._prompts = {target: self._prompts[slot] for target, slot in enumerate(slots) if slot in self._prompts}
 
     def view(self, rows: int, length: int) -> "CacheView":
         """Return the part that a decode step works on: the first `rows` slots, and `length` tokens of each."""
@@ -64,6 +73,14 @@ class PreallocatedCache:
             layer: (keys[:rows].detach(), values[:rows].detach()) for layer, (keys, values) in self.layers.items()
         }
         return CacheView(layers, torch.arange(length, device=self.backbone.device))
+
+    def _fill(self, slots: Sequence[int], rows: Rows, groups: list[list[int]]) -> None:
+        for group in groups:
+            own_slots, own_rows = [slots[row] for row in group], [tuple(rows[row]) for row in group]
+            tree = Tree(own_rows, cached=self._copy_known_beginnings(own_slots, own_rows))
+            if tree.ids:
+                self.backbone.feed_tree(_PrefillLayout(tree, own_slots, self.layers, self.backbone))
+            self._prompts |= zip(own_slots, own_rows, strict=True)
 
     def _copy_known_beginnings(self, slots: Sequence[int], rows: Sequence[tuple[int, ...]]) -> list[int]:
         """Copy to each row's slot the longest beginning of it that the cache holds. Return how long those are."""
@@ -74,7 +91,8 @@ class PreallocatedCache:
             neighbours = held[max(place - 1, 0) : place + 1]
             length, source = max(((shared_length(prompt, row), slot) for prompt, slot in neighbours), default=(0, 0))
             lengths.append(length)
-            copies += [(source, target, position) for position in range(length) if source != target]
+            there = shared_length(self._prompts.get(target, ()), row)
+            copies += [(source, target, position) for position in range(there, length)]
         if copies:
             sources, targets, positions = upload(copies, self.backbone.device).T
             for store in self._stores():

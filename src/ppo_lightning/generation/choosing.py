@@ -10,9 +10,10 @@ from ppo_lightning.blocks import text_blocks
 from ppo_lightning.errors import UserError
 from ppo_lightning.fast_paths import TURNED_OFF, FastPaths, Status, checked
 from ppo_lightning.generation.acceleration import CudaGraphs, bind_compiled, never_waits
-from ppo_lightning.generation.batch import LENGTH_STEP, Batch, Job
+from ppo_lightning.generation.batch import LENGTH_STEP, Batch
 from ppo_lightning.generation.cache import NoCache, PreallocatedCache
 from ppo_lightning.generation.engine import Decoding, Request
+from ppo_lightning.generation.job import Job
 from ppo_lightning.generation.method import Method
 from ppo_lightning.generation.scheduler import decode
 from ppo_lightning.generation.step import DecodeStep
@@ -141,7 +142,7 @@ class Choice:
 
     def _probe_jobs(self, method: Method) -> list[Job]:
         rows = self.policy.backbone.probe_rows()
-        return [Job.of(Request(row, seed, max_new_tokens=3), method.step, 0) for seed, row in enumerate(rows)]
+        return [Job(Request(row, seed, max_new_tokens=3), method.step, 0) for seed, row in enumerate(rows)]
 
     def _agrees_with_a_full_pass(self, method: Method) -> bool:
         """There are more rows than slots, so that a slot is filled again from what another holds."""

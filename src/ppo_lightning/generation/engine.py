@@ -1,8 +1,9 @@
 """What an engine is: token ids in; ids, log-probabilities and a finish reason out."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from ppo_lightning.fast_paths import FastPaths
 
@@ -28,6 +29,16 @@ class Request(NamedTuple):
     max_new_tokens: int
     stops: Callable[[Sequence[int]], bool] | None = None
     """Is given the tokens so far, after each new one, and says whether they end the completion."""
+    then: "Callable[[Generation], FollowUp] | None" = None
+    """Is given the finished generation, if another request may follow it."""
+
+
+class FollowUp(NamedTuple):
+    """The request that goes on from a generation, which takes time to become known."""
+
+    ready: Future[Any]
+    request: Callable[[], Request | None]
+    """Is called once `ready` is done. Its prompt begins with the earlier one and the tokens that were drawn."""
 
 
 @dataclass
@@ -57,8 +68,15 @@ class Engine(Protocol):
     def fast_paths(self) -> FastPaths:
         """For the run to print and keep."""
 
+    @property
+    def waited_s(self) -> float:
+        """How long it has stood still so far, waiting for follow-ups."""
+
     def generate(self, requests: Sequence[Request]) -> list[Generation]:
-        """Return one for each request. But for rounding, it depends only on the policy and on that request."""
+        """Return one for each request or, if others follow it, for the last of them.
+
+        But for rounding, a generation depends only on the policy and on its request.
+        """
 
     def sync_weights(self, version: int) -> None:
         """Sample from the policy's present weights from now on, and label what they generate with `version`."""

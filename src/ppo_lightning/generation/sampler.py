@@ -31,7 +31,7 @@ class Completion(Generation):
 class Sampler(Generic[OwnEngine]):
     def __init__(self, engine: OwnEngine, formatter: Formatter, settings: SamplingSettings, eos_ids: set[int]) -> None:
         self.engine, self.formatter, self.settings = engine, formatter, settings
-        self._unwritten = formatter.unwritten_ids(eos_ids)
+        self.eos_ids, self._unwritten = eos_ids, formatter.unwritten_ids(eos_ids)
         # A token holds at least a byte, so a stop string that has just ended lies within this many tokens.
         self._stop_window = max((len(stop.encode()) for stop in settings.stop), default=0)
 
@@ -40,9 +40,9 @@ class Sampler(Generic[OwnEngine]):
 
         A prompt that is `unfinished` ends within the assistant's turn.
         """
-        generations = self.engine.generate([self._request(*row) for row in zip(prompts, seeds, strict=True)])
+        generations = self.engine.generate([self.request(*row) for row in zip(prompts, seeds, strict=True)])
         return [
-            Completion(**vars(done), prompt=prompt, text=self._text(prompt, done.tokens, done.finish, bool(goes_on)))
+            Completion(**vars(done), prompt=prompt, text=self.text(prompt, done.tokens, done.finish, bool(goes_on)))
             for prompt, done, goes_on in zip_longest(prompts, generations, unfinished)
         ]
 
@@ -55,14 +55,14 @@ class Sampler(Generic[OwnEngine]):
     def stream(self: "Sampler[BuiltinEngine]", prompt: Sequence[int], seed: int) -> Iterator[str]:
         """Yield the text of one completion in pieces, each as soon as no later token can change it."""
         sent = 0
-        for so_far in self.engine.stream(self._request(prompt, seed)):
-            text = self._text(prompt, so_far.tokens, so_far.finish)
+        for so_far in self.engine.stream(self.request(prompt, seed)):
+            text = self.text(prompt, so_far.tokens, so_far.finish)
             text = text if so_far.finish else self._settled(text)
             if len(text) > sent:
                 yield text[sent:]
                 sent = len(text)
 
-    def _request(self, prompt: Sequence[int], seed: int) -> Request:
+    def request(self, prompt: Sequence[int], seed: int) -> Request:
         highest = self.settings.max_new_tokens
         lowest = self.settings.lowest_limit or highest
         limit = lowest + derive_seed(seed, "limit") % (highest - lowest + 1)
@@ -82,14 +82,16 @@ class Sampler(Generic[OwnEngine]):
     def _ends_sentence(self, prompt: Sequence[int], tokens: Sequence[int]) -> bool:
         if (words := self.settings.sentence_after_words) is None:
             return False
-        return ends_sentence(text := self._text(prompt, tokens, None)) and count_words(text) >= words
+        return ends_sentence(text := self.text(prompt, tokens, None)) and count_words(text) >= words
 
-    def _text(self, prompt: Sequence[int], tokens: Sequence[int], finish: str | None, goes_on: bool = False) -> str:
-        written = [id_ for id_ in (tokens[:-1] if finish == "eos" else tokens) if id_ not in self._unwritten]
-        text = self.formatter.decode(written, after=prompt)
+    def text(self, prompt: Sequence[int], tokens: Sequence[int], finish: str | None, goes_on: bool = False) -> str:
+        text = self.formatter.decode(self.written(tokens[:-1] if finish == "eos" else tokens), after=prompt)
         end = min((text.index(stop) for stop in self.settings.stop if stop in text), default=None)
         # A space at the start of a turn is the chat format's own.
         return text[:end].removeprefix(" ") if self.formatter.format.chat and not goes_on else text[:end]
+
+    def written(self, tokens: Sequence[int]) -> list[int]:
+        return [id_ for id_ in tokens if id_ not in self._unwritten]
 
     def _settled(self, text: str) -> str:
         """Return `text` without an ending that may yet become a stop string, or is half a character."""

@@ -1,15 +1,27 @@
 """Reading what a reward returned."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from numbers import Integral
 from typing import Any, NamedTuple, TypeGuard
 
 import torch
 
+from ppo_lightning.data.conversations import message
+from ppo_lightning.data.layouts import Record
 from ppo_lightning.rewards.term import Misfit
 
 REWARD_KEYS = ("score", "rewards")
 """Under which a dict holds the reward itself: verl's key, and OpenRLHF's."""
+
+
+class Span(NamedTuple):
+    """A score for the characters [start, end) of a completion or, in an episode, of one of its messages."""
+
+    start: int
+    end: int
+    score: float
+    message: int = -1
 
 
 class Outcome(NamedTuple):
@@ -18,6 +30,8 @@ class Outcome(NamedTuple):
     failure: str = ""
     parts: Mapping[str, float] = {}
     """The other numbers of a dict, which are logged."""
+    spans: Sequence[Span] = ()
+    """They add up to the score."""
 
 
 def by_row(answer: Any, rows: int, name: str) -> list[Any]:
@@ -40,6 +54,9 @@ def outcome_of(answer: Any) -> Outcome | None:
     """Return what the answer for one row says, or None if it is no score."""
     if answer is None:
         return Outcome(math.nan)
+    if isinstance(answer, list | tuple) and all(isinstance(span, list | tuple) for span in answer):
+        spans = [*filter(None, map(_span, answer))]
+        return Outcome(sum(span.score for span in spans), spans=spans) if len(spans) == len(answer) else None
     if not isinstance(answer, Mapping):
         return Outcome(number) if _is_finite(number := _number(answer)) else None
     numbers = {str(key): number for key, value in answer.items() if (number := _number(value)) is not None}
@@ -49,6 +66,24 @@ def outcome_of(answer: Any) -> Outcome | None:
         return outcome and outcome._replace(parts=parts)
     total = sum(numbers.values())
     return Outcome(total, parts=numbers) if numbers and _is_finite(total) else None
+
+
+def misplaced(span: Span, record: Record) -> str | None:
+    """Return why a span is no part of what the policy wrote, if it is not."""
+    messages = record.turns or [message("assistant", record.completion)]
+    if not -len(messages) <= span.message < len(messages) or messages[span.message]["role"] != "assistant":
+        return f"a span in message {span.message}, which is not one of the policy's turns"
+    if not 0 <= span.start <= span.end <= (length := len(messages[span.message]["content"])):
+        return f"the span from {span.start} to {span.end}, in a text of {length} characters"
+    return None
+
+
+def _span(values: Sequence[Any]) -> Span | None:
+    """Read `(start, end, score)` or `(message, start, end, score)`."""
+    if len(values) not in (3, 4) or not all(isinstance(place, Integral) for place in values[:-1]):
+        return None
+    *index, start, end = map(int, values[:-1])
+    return Span(start, end, score, *index) if _is_finite(score := _number(values[-1])) else None
 
 
 def _spread(value: Any, rows: int) -> list[Any]:

@@ -7,6 +7,7 @@ from typing import Any
 from ppo_lightning.data.conversations import Text, message
 from ppo_lightning.data.layouts import Record
 from ppo_lightning.data.rows import MISSING, lookup
+from ppo_lightning.data.tools import written_out
 from ppo_lightning.rewards.term import RunContext
 
 Argument = Callable[["Sample"], Any]
@@ -53,11 +54,20 @@ class Convention:
 
 def _like_its_prompt(sample: Sample) -> Text:
     prompt, completion = sample.record.prompt, sample.record.completion
-    return completion if isinstance(prompt, str) else [message("assistant", completion)]
+    return completion if isinstance(prompt, str) else sample.record.turns or [message("assistant", completion)]
 
 
 def _formatted_prompt(sample: Sample) -> str:
-    return sample.run.formatted_prompt(sample.record)
+    return sample.run.formatted_prompt(sample.record._replace(prompt=sample.record.opening))
+
+
+def _solution(sample: Sample) -> str:
+    """Of an episode, all turns and observations as one text."""
+    return "\n".join(map(written_out, turns)) if (turns := sample.record.turns) else sample.record.completion
+
+
+def _environment(sample: Sample) -> Any:
+    return sample.record.environment if sample.run.has_env else MISSING
 
 
 def _ids(sample: Sample) -> list[int]:
@@ -66,7 +76,7 @@ def _ids(sample: Sample) -> list[int]:
 
 _VERL: dict[str, Argument] = {
     "data_source": lambda sample: sample.column("data_source"),
-    "solution_str": lambda sample: sample.record.completion,
+    "solution_str": _solution,
     "ground_truth": Sample.reference,
     "extra_info": lambda sample: sample.column("extra_info", None) or {},
 }
@@ -76,15 +86,18 @@ BATCH = Convention(
     "a function of a batch",
     "completions",
     is_batched=True,
-    arguments={"prompts": lambda sample: sample.record.prompt, "completions": _like_its_prompt},
-    on_request={"completion_ids": _ids},
+    arguments={"prompts": lambda sample: sample.record.opening, "completions": _like_its_prompt},
+    on_request={"completion_ids": _ids, "environments": _environment},
 )
 ROW = Convention(
     "a function of one row",
     "completion",
     is_batched=False,
-    arguments={"prompt": lambda sample: sample.record.prompt, "completion": lambda sample: sample.record.completion},
-    on_request={"completion_ids": _ids},
+    arguments={
+        "prompt": lambda sample: sample.record.opening,
+        "completion": lambda sample: sample.record.turns or sample.record.completion,
+    },
+    on_request={"completion_ids": _ids, "environment": _environment},
 )
 VERL = Convention(
     "a function of one row, in verl's form",
@@ -107,7 +120,7 @@ OPENRLHF = Convention(
     "queries",
     is_batched=True,
     arguments={
-        "queries": lambda sample: _formatted_prompt(sample) + sample.record.completion,
+        "queries": lambda sample: sample.run.formatted_prompt(sample.record) + sample.record.written,
         "prompts": _formatted_prompt,
         "labels": lambda sample: sample.reference(""),
     },

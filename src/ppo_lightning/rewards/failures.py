@@ -10,7 +10,7 @@ from ppo_lightning.config.rewards import RewardErrorSettings
 from ppo_lightning.data.layouts import Record
 from ppo_lightning.errors import UserError
 from ppo_lightning.retries import pause_before
-from ppo_lightning.rewards.answers import Outcome, outcome_of
+from ppo_lightning.rewards.answers import Outcome, misplaced, outcome_of
 from ppo_lightning.rewards.term import Misfit, Raised, RewardTerm
 
 log = logging.getLogger(__name__)
@@ -64,9 +64,14 @@ def _attempt(
 def _result(answer: Any, name: str, record: Record) -> Outcome | UserError:
     if isinstance(answer, UserError):
         return answer
-    return outcome_of(answer) or record.row.error(
-        f"the reward {name} returned {answer!r}. Return a finite number, or None to pass on a row."
-    )
+    if (outcome := outcome_of(answer)) is None:
+        return record.row.error(
+            f"the reward {name} returned {answer!r}. Return a finite number, a list of (start, end, score), "
+            "or None to pass on a row."
+        )
+    if problem := next(filter(None, (misplaced(span, record) for span in outcome.spans)), None):
+        return record.row.error(f"the reward {name} returned {problem}. Count characters from the text's start.")
+    return outcome
 
 
 class FailureLog:

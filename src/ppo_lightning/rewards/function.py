@@ -11,7 +11,7 @@ from ppo_lightning.data.layouts import Record
 from ppo_lightning.data.rows import MISSING, lookup
 from ppo_lightning.errors import UserError
 from ppo_lightning.rewards.answers import by_row
-from ppo_lightning.rewards.conventions import BATCH, CONVENTIONS, Argument, Sample, convention_of
+from ppo_lightning.rewards.conventions import BATCH, CONVENTIONS, ROW, Argument, Sample, convention_of
 from ppo_lightning.rewards.term import Misfit, Raised, RewardTerm
 from ppo_lightning.user_code.calling import Failure, UserFunction
 from ppo_lightning.user_code.loading import load_function
@@ -138,8 +138,10 @@ class Function(RewardTerm[None]):
         return Raised(f"the reward {self.name} {failure.what}\nMend it, and run again.")
 
     def _how_completions_come(self, prompts: Sequence[Record]) -> str:
-        if self.convention.marker not in self._declared and not self._takes_all:
+        if self.convention.marker not in self._declared and not self._takes_all and not self.run.has_env:
             return "It takes no `completions`, so nothing that the model writes changes its score."
+        if self.run.has_env and self.convention in (BATCH, ROW):
+            return 'It gets an episode as a list of messages, whose last text is completion[-1]["content"].'
         if self.convention is not BATCH or all(isinstance(record.prompt, str) for record in prompts):
             return "It gets completions as strings."
         some = "Some" if any(isinstance(record.prompt, str) for record in prompts) else "The"

@@ -28,6 +28,7 @@ class RunContext:
 
     step: int = 0
     steps: int = 0
+    has_env: bool = False
     formatted_prompt: Callable[[Record], str] = lambda record: plain_text(record.prompt)
     """Returns a record's prompt as the policy sees it."""
 

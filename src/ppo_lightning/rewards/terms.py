@@ -15,6 +15,7 @@ from ppo_lightning.config.rewards import (
     CombinedReward,
     FunctionReward,
     ModelTerm,
+    NoReward,
     RewardErrorSettings,
     RewardSettings,
     TermSettings,
@@ -24,7 +25,7 @@ from ppo_lightning.data.layouts import Record
 from ppo_lightning.errors import UserError
 from ppo_lightning.models.loading import Placement
 from ppo_lightning.ranks import Ranks
-from ppo_lightning.rewards.answers import Outcome
+from ppo_lightning.rewards.answers import Outcome, Span
 from ppo_lightning.rewards.classifier import Classifier
 from ppo_lightning.rewards.failures import FailureLog, score_or_fail
 from ppo_lightning.rewards.fluency import Fluency
@@ -74,6 +75,8 @@ class Scores(NamedTuple):
     """How many scores are `reward_errors.score`."""
     unjudged: int
     """How many completions got None from every term, and so count as 0."""
+    spans: list[list[Span]]
+    """The parts of each standardised score that belong to some of its completion's characters."""
 
 
 @dataclass
@@ -115,6 +118,8 @@ class RewardTerms:
     @classmethod
     def build(cls, settings: RewardSettings, placement: Placement, loads_models: bool = True) -> "RewardTerms":
         """Without its models, a reward can check prompts, but not score them."""
+        if isinstance(settings, NoReward):
+            return cls([])
         if not isinstance(settings, CombinedReward):
             return cls([WeightedTerm.build(settings, placement, None, loads_models)])
         return cls(
@@ -139,7 +144,10 @@ class RewardTerms:
         for note in dict.fromkeys(notes):
             log.info("%s", note)
 
-    def score(self, prompts: Sequence[Record], completions: Sequence[str]) -> Scores:
+    def score(
+        self, prompts: Sequence[Record], completions: Sequence[str], of_env: list[Outcome] | None = None
+    ) -> Scores:
+        """What an environment has given each episode, `of_env`, is added to the terms' result."""
         records = [record._replace(completion=text) for record, text in zip(prompts, completions, strict=True)]
         outcomes = [
             self.ranks.map(partial(score_or_fail, term.reward, term.name, self.on_error), records)
@@ -147,19 +155,31 @@ class RewardTerms:
         ]
         scores = [torch.tensor([outcome.score for outcome in own]) for own in outcomes]
         scored = list(zip(self.terms, scores, strict=True))
-        unjudged = torch.stack(scores).isnan().all(0)
+        env = torch.tensor([outcome.score for outcome in of_env]) if of_env else torch.full((len(records),), math.nan)
+        unjudged = torch.stack([*scores, env]).isnan().all(0)
         if unjudged.any() and not self._has_warned:
             where = records[int(unjudged.int().argmax())].row.where
             log.warning("%s: every reward gave None. Such rows get 0, and count as reward/unjudged.", where)
             self._has_warned = True
-        is_empty = torch.tensor([not text.strip() for text in completions])
+        is_empty = torch.tensor([not record.written.strip() for record in records])
+        standardised = [(scores - term.reward.mean) / term.reward.std for term, scores in scored]
         return Scores(
-            self._combine(scores, is_empty),
-            self._combine([(scores - term.reward.mean) / term.reward.std for term, scores in scored], is_empty),
-            self._logged_terms(outcomes),
-            self.failures.count(outcomes),
+            self._combine(scores, is_empty) + env.nan_to_num(),
+            self._combine(standardised, is_empty) + env.nan_to_num(),
+            self._logged_terms(outcomes) | ({"reward/env": env} if self.terms and not env.isnan().all() else {}),
+            self.failures.count([*outcomes, *filter(None, [of_env])]),
             int(unjudged.sum()),
+            [
+                [] if is_empty[row] else self._weighted_spans([own[row] for own in outcomes])
+                for row in range(len(records))
+            ],
         )
+
+    def _weighted_spans(self, outcomes: list[Outcome]) -> list[Span]:
+        is_mean = self.combination and self.combination.kind == "mean"
+        divisor = (is_mean and sum(abs(term.weight) for term in self.terms)) or 1
+        scored = zip(self.terms, outcomes, strict=True)
+        return [span._replace(score=span.score * term.weight / divisor) for term, own in scored for span in own.spans]
 
     def _logged_terms(self, outcomes: list[list[Outcome]]) -> dict[str, Tensor]:
         logged = {}
@@ -172,6 +192,8 @@ class RewardTerms:
         return logged
 
     def _combine(self, scores: list[Tensor], is_empty: Tensor) -> Tensor:
+        if not scores:
+            return torch.zeros(len(is_empty))
         weights = torch.tensor([term.weight for term in self.terms])
         total, how = (weights[:, None] * torch.stack(scores)).nansum(0), self.combination
         if how is None:

@@ -8,26 +8,43 @@ import torch
 from torch import Tensor
 
 
-def token_rewards(rewards: Tensor, log_ratio: Tensor, lengths: Tensor, kl_coef: float) -> Tensor:
-    """Return each token's KL penalty, with the completion's reward added to its last token.
+def with_kl_penalty(rewards: Tensor, log_ratio: Tensor, kl_coef: float) -> Tensor:
+    """Return each token's reward less its KL penalty, by the policy's `log_ratio` to the reference: [tokens]."""
+    return rewards - kl_coef * log_ratio
 
-    `rewards` and `lengths` are [completions]. `log_ratio`, of the policy to the reference, is [tokens].
+
+def gae(
+    rewards: Tensor, values: Tensor, lengths: Tensor, gamma: float, lam: float, discounts: Tensor | float = 1.0
+) -> tuple[Tensor, Tensor]:
+    """Return generalised advantage estimates and returns. `rewards`, `values` and both results are [tokens].
+
+    `discounts` [tokens] multiply `gamma` on the way from each token to the next.
     """
-    return (-kl_coef * log_ratio).index_add(0, lengths.cumsum(0) - 1, rewards)
-
-
-def gae(rewards: Tensor, values: Tensor, lengths: Tensor, gamma: float, lam: float) -> tuple[Tensor, Tensor]:
-    """Return generalised advantage estimates and returns. `rewards`, `values` and both results are [tokens]."""
     last = lengths.cumsum(0) - 1
     next_values = values.roll(-1).index_fill(0, last, 0.0)
-    advantages = rewards + gamma * next_values - values
+    advantages = rewards + gamma * discounts * next_values - values
     # Each round doubles how far ahead a token's sum reaches. `carry` is the discount over that distance, and 0 where
     # it crosses a completion's end. The rounds follow from the shape alone, so the host never waits for a device.
-    carry, reach = torch.full_like(advantages, gamma * lam).index_fill(0, last, 0.0), 1
+    carry, reach = (torch.full_like(advantages, gamma * lam) * discounts).index_fill(0, last, 0.0), 1
     while reach < len(advantages):
         advantages = advantages + carry * advantages.roll(-reach)
         carry, reach = carry * carry.roll(-reach), 2 * reach
     return advantages, advantages + values
+
+
+def turn_discounts(turn_lengths: Tensor, turn_gamma: float) -> Tensor:
+    """Return `turn_gamma` for the last token of each turn, and 1 for the others: [tokens] from [turns]."""
+    return torch.ones(int(turn_lengths.sum())).index_fill(0, turn_lengths.cumsum(0) - 1, turn_gamma)
+
+
+def with_totals(rewards: Tensor, lengths: Tensor, scales: Tensor, totals: Tensor) -> Tensor:
+    """Return `rewards` [tokens] times their episode's scale, with what is missing from its total on its last token.
+
+    `lengths`, `scales` and `totals` are [episodes].
+    """
+    last = lengths.cumsum(0) - 1
+    earlier = (rewards * scales.repeat_interleave(lengths)).index_fill(0, last, 0.0)
+    return earlier.index_add(0, last, totals - completion_sums(earlier, lengths))
 
 
 def whiten(values: Tensor) -> Tensor:

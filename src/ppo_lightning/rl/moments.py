@@ -27,5 +27,9 @@ class RunningMoments(nn.Module):
 
     def forward(self, batch: Tensor) -> Tensor:
         """Return `batch` standardised. What has never varied is only centred."""
+        return (batch - self.mean) / self.divisor
+
+    @property
+    def divisor(self) -> Tensor:
         deviation = self.variance.sqrt()
-        return (batch - self.mean) / deviation.where(deviation > 1e-5 * self.mean.abs() + 1e-8, 1.0)
+        return deviation.where(deviation > 1e-5 * self.mean.abs() + 1e-8, 1.0)

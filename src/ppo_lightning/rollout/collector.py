@@ -9,14 +9,15 @@ import torch
 from torch import Tensor
 
 from ppo_lightning.data.examples import Prompt
-from ppo_lightning.generation.engine import Engine
-from ppo_lightning.generation.sampler import Completion, Sampler
+from ppo_lightning.fast_paths import Status
 from ppo_lightning.models.actor_critic import ActorCritic
 from ppo_lightning.models.reference import Reference
 from ppo_lightning.ranks import Ranks
 from ppo_lightning.rewards.terms import RewardTerms, Scores
 from ppo_lightning.rl.advantages import completion_sums
-from ppo_lightning.rollout.episode import Episode
+from ppo_lightning.rollout.credit import score_episodes
+from ppo_lightning.rollout.episode import Episode, as_sample
+from ppo_lightning.rollout.player import Player, starts_of
 from ppo_lightning.sequences import Tokens
 from ppo_lightning.stopwatch import Stopwatch
 
@@ -43,13 +44,18 @@ class Rollout:
         return torch.tensor([sequence.targets for sequence in self.sequences])
 
     @property
+    def turn_lengths(self) -> Tensor:
+        """[turns]"""
+        return torch.tensor([length for episode in self.episodes for length in episode.turn_lengths])
+
+    @property
     def sampler_logprobs(self) -> Tensor:
         return torch.tensor([logprob for episode in self.episodes for logprob in episode.logprobs])
 
     @property
     def rewards(self) -> Tensor:
-        """What PPO learns from, [episodes]."""
-        return torch.tensor([sum(episode.rewards) for episode in self.episodes])
+        """What PPO learns from. Each episode's add up to its `scores.standardised`."""
+        return torch.tensor([reward for episode in self.episodes for reward in episode.rewards])
 
     @property
     def is_truncated(self) -> Tensor:
@@ -61,11 +67,13 @@ class Rollout:
         """Nats from the reference, [episodes]."""
         return completion_sums(self.logprobs - self.reference_logprobs, self.lengths)
 
-    def samples(self) -> list[dict[str, Any]]:
-        rows = zip(self.prompts, self.episodes, self.scores.total.tolist(), self.kl.tolist(), strict=True)
+    def samples(self, has_values: bool) -> list[dict[str, Any]]:
+        totals, values = self.scores.total.tolist(), self.values.split(self.lengths.tolist())
         return [
-            {"prompt": prompt.record.prompt, "completion": done.text, "reward": reward, "kl": kl, "finish": done.finish}
-            for prompt, done, reward, kl in rows
+            as_sample(prompt.record, episode, own.tolist() if has_values else None) | {"reward": total, "kl": kl}
+            for prompt, episode, total, kl, own in zip(
+                self.prompts, self.episodes, totals, self.kl.tolist(), values, strict=True
+            )
         ]
 
 
@@ -73,7 +81,7 @@ class Rollout:
 class Collector:
     """Every rank gets the whole rollout, so whatever is computed from it is the same on all of them."""
 
-    sampler: Sampler[Engine]
+    player: Player
     actor_critic: ActorCritic
     reference: Reference
     reward: RewardTerms
@@ -85,34 +93,43 @@ class Collector:
         self, prompts: Sequence[Prompt], seeds: Sequence[int], group_size: int, stopwatch: Stopwatch
     ) -> Rollout:
         """Return an episode for each prompt. Each `group_size` of them in a row are the same prompt."""
+        starts, waited_s = starts_of(prompts, seeds, group_size), self.player.waited_s
         with stopwatch("sample"):
-            ids, unfinished = [prompt.ids for prompt in prompts], [prompt.is_unfinished for prompt in prompts]
-            completions = self.sampler.sample_on(self.ranks, ids, seeds, unfinished)
+            episodes = self.ranks.map(self.player.play, starts)
+        if self.player.rules:
+            stopwatch.seconds["env_wait"] = self.player.waited_s - waited_s
         with stopwatch("reward"), torch.autocast(self.actor_critic.policy.device.type, enabled=False):
-            records = [p.record._replace(ids=done.tokens) for p, done in zip(prompts, completions, strict=True)]
-            scores = self.reward.score(records, [done.text for done in completions])
-        episodes = [
-            Episode.of(completions[number], reward, prompts[number].record.row.where, number // group_size)
-            for number, reward in enumerate(scores.standardised.tolist())
-        ]
+            scores = score_episodes(self.reward, self.player, starts, episodes)
         with stopwatch("score"):
-            sequences, temperature = [episode.sequence for episode in episodes], self.sampler.settings.temperature
-            logprobs, values = self._logprobs_and_values(completions, sequences)
+            sequences, temperature = (
+                [episode.sequence for episode in episodes],
+                self.player.sampler.settings.temperature,
+            )
+            logprobs, values = self._logprobs_and_values(episodes, sequences, temperature)
             reference_logprobs = self._score(partial(self.reference.logprobs, temperature=temperature), sequences)
         return Rollout(prompts, episodes, scores, logprobs, reference_logprobs, values)
 
-    def _logprobs_and_values(self, completions: list[Completion], sequences: list[Tokens]) -> tuple[Tensor, Tensor]:
+    @property
+    def reuse_of_logprobs(self) -> Status:
+        """Whether the sampler's log-probabilities are trained on, which spares a pass."""
+        if self.player.rules:
+            return "their rounding would follow the timing of the environment"
+        return self.player.sampler.engine.has_exact_logprobs or "decoding is not exact, as below float32 it never is"
+
+    def _logprobs_and_values(
+        self, episodes: list[Episode], sequences: list[Tokens], temperature: float
+    ) -> tuple[Tensor, Tensor]:
         """Score the rollout under the policy that sampled it, but for what the engine has already computed exactly."""
-        if not self.sampler.engine.has_exact_logprobs:
-            score = partial(self.actor_critic.logprobs_and_values, temperature=self.sampler.settings.temperature)
+        if self.reuse_of_logprobs is not True:
+            score = partial(self.actor_critic.logprobs_and_values, temperature=temperature)
             logprobs, values = self._score(score, sequences).T.contiguous()
             return logprobs, values
-        logprobs = torch.tensor([logprob for done in completions for logprob in done.logprobs])
+        logprobs = torch.tensor([logprob for done in episodes for logprob in done.logprobs])
         if (critic := self.actor_critic.critic) is None:
             return logprobs, torch.zeros_like(logprobs)
-        if completions[0].readouts is None:
+        if episodes[0].readouts is None:
             return logprobs, self._score(critic.values, sequences)
-        return logprobs, torch.tensor([value for done in completions for value in done.readouts or ()])
+        return logprobs, torch.tensor([value for done in episodes for value in done.readouts or ()])
 
     def _score(self, score: Callable[[list[Tokens]], Tensor], sequences: list[Tokens]) -> Tensor:
         # In bf16 a row's result depends on its batch. Score in the first epoch's minibatches, so that the first ratio

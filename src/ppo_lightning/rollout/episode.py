@@ -1,46 +1,134 @@
 """An episode: what the policy wrote after a prompt, and what it earned."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
+from typing import Any
 
-from ppo_lightning.generation.engine import Finish
-from ppo_lightning.generation.sampler import Completion
+from ppo_lightning.data.conversations import Message
+from ppo_lightning.data.layouts import Record
+from ppo_lightning.data.messages import REASONING_KEYS, further_fields
+from ppo_lightning.data.tools import written_out
+from ppo_lightning.generation.engine import Finish, Generation
 from ppo_lightning.sequences import Tokens
 
 
-@dataclass(frozen=True)
+@dataclass
+class Interaction:
+    """An episode with an environment, as a conversation."""
+
+    messages: list[Message]
+    """The prompt's and all that follow. In the end, the last is the policy's."""
+    first_turn: int
+    """The index of the policy's first."""
+    tools: list[dict[str, Any]]
+    last_observation: str = ""
+    """What followed the last turn, and so never reached the policy."""
+    calls: int = 0
+    failed_calls: int = 0
+    is_truncated: bool = False
+    """Whether a limit ended it, and not the environment or the policy."""
+    gives_rewards: bool = False
+    failure: str = ""
+    """How the environment broke, if it did."""
+    seconds: float = 0.0
+    """Spent in the environment and its tools."""
+
+
+@dataclass
 class Episode:
     """Plain data, which can be saved and knows nothing of the engine that made it."""
 
     ids: list[int]
-    """The prompt's tokens, and all that follow."""
-    spans: tuple[tuple[int, int], ...]
-    """The [start, end) parts of `ids` that the policy wrote. The lists below have an entry for each of their tokens."""
-    logprobs: list[float]
-    """The sampler's."""
-    entropies: list[float]
-    kept: list[Sequence[int]] | None
-    """With top-k or top-p: the tokens that each was drawn from."""
-    rewards: list[float]
-    text: str
-    finish: Finish
+    """The prompt's tokens, and all that follow. They are only ever appended."""
     row: str
     """Where the prompt is in the data."""
     group: int
     """The episodes of a rollout that have the same prompt have the same group."""
-    policy_version: int
+    spans: tuple[tuple[int, int], ...] = ()
+    """The policy's turns, as [start, end) in `ids`. The lists below have an entry for each of their tokens."""
+    logprobs: list[float] = field(default_factory=list)
+    """The sampler's."""
+    entropies: list[float] = field(default_factory=list)
+    kept: list[Sequence[int]] | None = None
+    """With top-k or top-p: the tokens that each was drawn from."""
+    readouts: list[float] | None = None
+    """The critic's values, if the engine has computed them."""
+    rewards: list[float] = field(default_factory=list)
+    text: str = ""
+    """Of the last turn."""
+    finish: Finish | None = None
+    """How the last turn ended, or `length` if the episode is truncated."""
+    policy_version: int = 0
     """How many steps the policy had taken."""
+    interaction: Interaction | None = None
 
-    @classmethod
-    def of(cls, completion: Completion, reward: float, row: str, group: int) -> "Episode":
-        """Return the episode of one turn, whose reward lands on its last token."""
-        assert completion.finish is not None
-        ids, spans, _ = Tokens.join(completion.prompt, completion.tokens)
-        drawn = completion.logprobs, completion.entropies, completion.kept
-        rewards = [*[0.0] * (len(completion.tokens) - 1), reward]
-        ending = completion.text, completion.finish
-        return cls(list(ids), spans, *drawn, rewards, *ending, row, group, completion.policy_version)
+    def add_turn(self, turn: Generation, text: str) -> None:
+        self.spans += ((len(self.ids), len(self.ids) + len(turn.tokens)),)
+        self.ids += turn.tokens
+        self.logprobs += turn.logprobs
+        self.entropies += turn.entropies
+        self.kept = turn.kept and [*(self.kept or ()), *turn.kept]
+        self.readouts = turn.readouts and [*(self.readouts or ()), *turn.readouts]
+        self.rewards += [0.0] * len(turn.tokens)
+        self.text, self.finish, self.policy_version = text, turn.finish, turn.policy_version
 
     @property
     def sequence(self) -> Tokens:
         return Tokens(self.ids, self.spans, self.kept)
+
+    @property
+    def turn_lengths(self) -> list[int]:
+        return [end - start for start, end in self.spans]
+
+    @property
+    def completion(self) -> str | list[Message]:
+        """The text or, with an environment, the messages after the prompt."""
+        return self.interaction.messages[self.interaction.first_turn :] if self.interaction else self.text
+
+    def record(self, prompt: Record) -> Record:
+        """Return what a reward scores: the last turn, after all that came before it."""
+        record = prompt._replace(completion=self.text, ids=self.ids[self.spans[0][0] :])
+        if not (interaction := self.interaction):
+            return record
+        *before, last = interaction.messages
+        variables = {**prompt.variables, "tools": interaction.tools} if interaction.tools else prompt.variables
+        turn = record._replace(completion=last["content"], reply_fields=further_fields(last), variables=variables)
+        return turn._replace(prompt=before, first_turn=interaction.first_turn)
+
+
+def as_sample(prompt: Record, episode: Episode, values: Sequence[float] | None = None) -> dict[str, Any]:
+    """Return an episode as the logs have it. A turn's value is that of the state in which it began."""
+    sample: dict[str, Any] = {"prompt": prompt.prompt, "completion": episode.completion, "finish": episode.finish}
+    if not (interaction := episode.interaction):
+        return sample
+    turns = [
+        {"reward": sum(episode.rewards[start:end])} | ({"value": values[start]} if values else {})
+        for start, end in pairwise(accumulate(episode.turn_lengths, initial=0))
+    ]
+    opening, last = interaction.messages[: interaction.first_turn], interaction.last_observation
+    return sample | {"prompt": opening, "turns": turns} | ({"last_observation": last} if last else {})
+
+
+def interaction_measures(episodes: Sequence[Episode]) -> dict[str, list[float]]:
+    """Return what is counted of each episode, if they have an environment."""
+    if not (interactions := [episode.interaction for episode in episodes if episode.interaction]):
+        return {}
+    return {
+        "turns": [len(episode.spans) for episode in episodes],
+        "calls": [own.calls for own in interactions],
+        "failed_calls": [own.failed_calls for own in interactions],
+        "truncated_share": [float(own.is_truncated) for own in interactions],
+    }
+
+
+def transcript(sample: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """Yield who speaks and what they say, for each message of an episode from `as_sample`."""
+    turns = iter(sample["turns"])
+    for own in sample["completion"]:
+        figures = next(turns) if own["role"] == "assistant" else {}
+        said = ", ".join(f"{name} {value:.2f}" for name, value in figures.items())
+        thoughts = "".join(f"<think>{own[name]}</think>" for name in REASONING_KEYS if name in own)
+        yield own["role"], thoughts + written_out(own) + (f"  ({said})" if said else "")
+    if "last_observation" in sample:
+        yield "(end)", sample["last_observation"]

@@ -13,6 +13,7 @@ from ppo_lightning.config.base import flatten
 from ppo_lightning.data.conversations import plain_text
 from ppo_lightning.errors import require_extra
 from ppo_lightning.files import flush, json_line
+from ppo_lightning.rollout.episode import transcript
 from ppo_lightning.runs.run_folder import RunFolder
 from ppo_lightning.terminal import printable
 
@@ -146,6 +147,7 @@ def _code_block(rows: list[dict[str, dict[str, Any]]]) -> str:
     for row in rows:
         lines.append(("prompt", plain_text(row["policy"]["prompt"])))
         for name, sample in row.items():
-            lines.append((f"{name:6} {sample['reward']:6.2f}" if "reward" in sample else name, sample["completion"]))
+            label, is_episode = f"{name:6} {sample['reward']:6.2f}" if "reward" in sample else name, "turns" in sample
+            lines += [(label, ""), *transcript(sample)] if is_episode else [(label, sample["completion"])]
         lines.append(("", ""))
     return "\n".join(f"    {label:14} {printable(text).replace(chr(10), '↵')}" for label, text in lines)

@@ -5,25 +5,29 @@ from collections.abc import Callable
 from torch import Tensor
 
 from ppo_lightning.config.stages import PPOConfig
-from ppo_lightning.rl.advantages import completion_sums, gae, group_relative, leave_one_out, whiten
+from ppo_lightning.rl.advantages import completion_sums, gae, group_relative, leave_one_out, turn_discounts, whiten
+from ppo_lightning.rollout.collector import Rollout
 
 
-def _gae(rewards: Tensor, values: Tensor, lengths: Tensor, config: PPOConfig) -> tuple[Tensor, Tensor]:
-    advantages, returns = gae(rewards, values, lengths, config.ppo.gamma, config.ppo.lam)
+def _gae(rewards: Tensor, rollout: Rollout, config: PPOConfig) -> tuple[Tensor, Tensor]:
+    discounts = turn_discounts(rollout.turn_lengths, config.ppo.turn_gamma)
+    advantages, returns = gae(rewards, rollout.values, rollout.lengths, config.ppo.gamma, config.ppo.lam, discounts)
     return whiten(advantages) if config.ppo.whiten_advantages else advantages, returns
 
 
-def _grpo(rewards: Tensor, values: Tensor, lengths: Tensor, config: PPOConfig) -> tuple[Tensor, Tensor]:
-    groups = completion_sums(rewards, lengths).view(-1, config.group_size)
-    return group_relative(groups, config.ppo.divide_by_deviation).flatten().repeat_interleave(lengths), values
+def _grpo(rewards: Tensor, rollout: Rollout, config: PPOConfig) -> tuple[Tensor, Tensor]:
+    groups = completion_sums(rewards, rollout.lengths).view(-1, config.group_size)
+    return group_relative(groups, config.ppo.divide_by_deviation).flatten().repeat_interleave(
+        rollout.lengths
+    ), rollout.values
 
 
-def _rloo(rewards: Tensor, values: Tensor, lengths: Tensor, config: PPOConfig) -> tuple[Tensor, Tensor]:
-    groups = completion_sums(rewards, lengths).view(-1, config.group_size)
-    return leave_one_out(groups).flatten().repeat_interleave(lengths), values
+def _rloo(rewards: Tensor, rollout: Rollout, config: PPOConfig) -> tuple[Tensor, Tensor]:
+    groups = completion_sums(rewards, rollout.lengths).view(-1, config.group_size)
+    return leave_one_out(groups).flatten().repeat_interleave(rollout.lengths), rollout.values
 
 
-ADVANTAGES: dict[str, Callable[[Tensor, Tensor, Tensor, PPOConfig], tuple[Tensor, Tensor]]] = {
+ADVANTAGES: dict[str, Callable[[Tensor, Rollout, PPOConfig], tuple[Tensor, Tensor]]] = {
     "gae": _gae,
     "grpo": _grpo,
     "rloo": _rloo,

@@ -1,6 +1,6 @@
 """Actor-critic PPO, and its critic-free forms GRPO and RLOO."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from math import ceil
@@ -12,6 +12,7 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ppo_lightning.blocks import allow_checkpointing
+from ppo_lightning.config.envs import NoEnvironment
 from ppo_lightning.config.ppo import SeparateCritic
 from ppo_lightning.config.rewards import SentimentReward, local_models
 from ppo_lightning.config.stages import PPOConfig
@@ -21,6 +22,7 @@ from ppo_lightning.data.formatter import Formatter
 from ppo_lightning.data.layouts import Record
 from ppo_lightning.data.source import DataReader
 from ppo_lightning.data.split import Split
+from ppo_lightning.envs.environment import Environment
 from ppo_lightning.errors import UserError, changing_weights
 from ppo_lightning.fast_paths import FastPaths
 from ppo_lightning.generation.builtin import BuiltinEngine
@@ -36,10 +38,12 @@ from ppo_lightning.models.weights import fingerprint_of
 from ppo_lightning.pretrained import locate
 from ppo_lightning.rewards.protocol import Reward
 from ppo_lightning.rewards.terms import RewardTerms
-from ppo_lightning.rl.advantages import token_rewards
+from ppo_lightning.rl.advantages import completion_sums, with_kl_penalty, with_totals
 from ppo_lightning.rl.kl import KLController
 from ppo_lightning.rl.moments import RunningMoments
 from ppo_lightning.rollout.collector import Collector, Rollout
+from ppo_lightning.rollout.player import Player
+from ppo_lightning.rollout.preparing import first_prompt, prepare_episodes
 from ppo_lightning.runs.health import Health
 from ppo_lightning.runs.validation import Goal
 from ppo_lightning.seeding import derive_seed
@@ -62,7 +66,8 @@ class PPOModule(Stage[PPOConfig]):
     """Raises a reward, at a price for each nat of KL from the starting model. A step is a rollout and its updates.
 
     `reward`, if given, takes the place of `config.reward`. A loaded `model` and its `tokenizer` take that of
-    `config.model.name`, and a copy of it is trained.
+    `config.model.name`, and a copy of it is trained. `env` takes that of `config.env.factory`, and `tools` join
+    `config.env.tools`.
     """
 
     stage = "ppo"
@@ -78,10 +83,17 @@ class PPOModule(Stage[PPOConfig]):
         *,
         model: PreTrainedModel | None = None,
         tokenizer: PreTrainedTokenizerBase | None = None,
+        env: Callable[[], Any] | None = None,
+        tools: Sequence[Callable[..., Any]] = (),
     ) -> None:
         super().__init__(config)
         self.use_loaded(model, tokenizer)
         self._own_reward = None if reward is None else RewardTerms.of(reward)
+        if (env or tools) and config.env.kind == "none":
+            raise UserError("env= and tools= need the settings of an episode. Give the config env={'max_turns': 8}.")
+        if env and config.env.kind == "user":
+            raise UserError("env= and a simulated user would both answer the model. Give one of them.")
+        self._own_environment = env, tools
         self.kl_controller = KLController(config.ppo.kl.coef, config.ppo.kl.target, config.ppo.kl.horizon)
         self.reward_moments = RunningMoments()
         self.val_means = Means()
@@ -97,9 +109,10 @@ class PPOModule(Stage[PPOConfig]):
                 with stopwatch("update"):
                     updates = self.learn(step)
                 self.kl_controller.update(rollout.kl.mean().item(), len(rollout.episodes))
-        self.samples = rollout.samples()
+        self.samples = rollout.samples(self.config.has_critic)
         metrics = step_metrics(rollout, stopwatch) | (critic_metrics(experience) if self.critic else {})
-        return self.finish_step(metrics | updates | {"reward/shaped": rewards.mean(), "policy/kl_coef": kl_coef})
+        shaped = completion_sums(rewards, rollout.lengths).mean()
+        return self.finish_step(metrics | updates | {"reward/shaped": shaped, "policy/kl_coef": kl_coef})
 
     def collect(self, prompts: Sequence[Prompt], step: int, stopwatch: Stopwatch) -> Rollout:
         """Sample a group of episodes for each prompt."""
@@ -109,22 +122,22 @@ class PPOModule(Stage[PPOConfig]):
         return self.collector.collect(prompts, self._seeds(range(len(prompts)), step), size, stopwatch)
 
     def shape_rewards(self, rollout: Rollout) -> Tensor:
-        """Return each episode's reward after scaling, clipping and the penalty for truncation, [episodes]."""
-        ppo, rewards = self.config.ppo, rollout.rewards
+        """Return each token's reward, [tokens]. Scaling, clipping and the cut penalty act on an episode's total."""
+        ppo, totals = self.config.ppo, rollout.scores.standardised
+        scales = torch.ones_like(totals)
         if ppo.scale_reward:
-            self.reward_moments.update(on_device := upload(rewards, self.placement.device))
-            rewards = self.reward_moments(on_device).cpu()
+            self.reward_moments.update(on_device := upload(totals, self.placement.device))
+            totals, scales = self.reward_moments(on_device).cpu(), scales / self.reward_moments.divisor.cpu()
         if ppo.reward_clip is not None:
-            rewards = rewards.clamp(-ppo.reward_clip, ppo.reward_clip)
-        return rewards - ppo.cut_penalty * rollout.is_truncated
+            scales *= ppo.reward_clip / totals.abs().clamp(min=ppo.reward_clip)
+            totals = totals.clamp(-ppo.reward_clip, ppo.reward_clip)
+        return with_totals(rollout.rewards, rollout.lengths, scales, totals - ppo.cut_penalty * rollout.is_truncated)
 
     def to_experience(self, rollout: Rollout, rewards: Tensor) -> Experience:
-        """Turn each episode's reward into its tokens' advantages and returns."""
+        """Turn the tokens' rewards into their advantages and returns."""
         kl_coef = self.kl_controller.coef if self.config.kl_term == "reward" else 0
-        rewards = token_rewards(rewards, rollout.logprobs - rollout.reference_logprobs, rollout.lengths, kl_coef)
-        advantages, returns = ADVANTAGES[self.config.ppo.advantage](
-            rewards, rollout.values, rollout.lengths, self.config
-        )
+        rewards = with_kl_penalty(rewards, rollout.logprobs - rollout.reference_logprobs, kl_coef)
+        advantages, returns = ADVANTAGES[self.config.ppo.advantage](rewards, rollout, self.config)
         known = rollout.logprobs, rollout.sampler_logprobs, rollout.reference_logprobs, rollout.values
         return Experience(rollout.sequences, *known, advantages, returns)
 
@@ -169,7 +182,7 @@ class PPOModule(Stage[PPOConfig]):
         self._catch_up()
         rollout = self.collector.collect(prompts, self._seeds(rows, "validation"), 1, Stopwatch(self.placement.device))
         self.val_means.add(validation_metrics(rollout))
-        self.samples += rollout.samples()
+        self.samples += rollout.samples(self.config.has_critic)
 
     def on_validation_epoch_end(self) -> None:
         if self.data.mix and (rows := self.data.mix.val):
@@ -181,9 +194,14 @@ class PPOModule(Stage[PPOConfig]):
     def load_for_training(self, placement: Placement) -> None:
         # The reward comes first: it is the likelier to be mistyped, and the quicker to load.
         self.reward = self._own_reward or RewardTerms.build(self.config.reward, placement)
+        self.environment = _environment(self.config, *self._own_environment)
         self.reward.ranks, self.reward.on_error = placement.ranks, self.config.reward_errors
         train, val = ([prompt.record for prompt in side] for side in (self.data.split.train, self.data.split.val))
-        self.reward.prepare([train, val] if self.config.data.val else [train + val], self.data.formatter)
+        prepare_episodes(
+            self.reward, self.environment, [train, val] if self.config.data.val else [train + val], self.data.formatter
+        )
+        if self.environment:
+            self.environment.load_models(self.config.model, placement)
         super().load_for_training(placement)
 
     @cached_property
@@ -191,13 +209,21 @@ class PPOModule(Stage[PPOConfig]):
         """Made on first use. What is compiled inside Lightning's context for loading would be compiled again."""
         # Where the engine's hidden states are exact, it values them too, which spares the critic a pass.
         critic = self.critic
-        readout = critic.head if critic and critic.is_shared and self.policy.backbone.is_float32 else None
+        readout = (
+            critic.head
+            if critic and critic.is_shared and self.policy.backbone.is_float32 and not self.environment
+            else None
+        )
         return builtin_sampler(self.policy, self.formatter, self.config.sampling, readout, trains=True)
+
+    @cached_property
+    def player(self) -> Player:
+        return Player(self.sampler, self.environment, self.policy.context)
 
     @property
     def collector(self) -> Collector:
         models = self.actor_critic, self.reference
-        return Collector(self.sampler, *models, self.reward, self.config.minibatch_size, self.ranks)
+        return Collector(self.player, *models, self.reward, self.config.minibatch_size, self.ranks)
 
     def workload(self) -> Workload:
         return replace(super().workload(), reward_models=()) if self._own_reward else super().workload()
@@ -222,9 +248,10 @@ class PPOModule(Stage[PPOConfig]):
             return shared_critic(self.policy, self.placement)
         start = locate(config.critic.name, "critic.name", source.trusted) if config.critic.name else source
         self._critic_fingerprint = fingerprint_of(start)
-        return load_critic(
-            start, source, config.adapter, self.placement, room and room + config.sampling.max_new_tokens
-        )
+        longest = room and room + config.sampling.max_new_tokens
+        if not isinstance(config.env, NoEnvironment):
+            longest = config.env.max_tokens or self.policy.context
+        return load_critic(start, source, config.adapter, self.placement, longest)
 
     @property
     def actor_critic(self) -> ActorCritic:
@@ -235,8 +262,7 @@ class PPOModule(Stage[PPOConfig]):
         return self.policy
 
     def fast_paths(self) -> FastPaths:
-        engine = self.sampler.engine
-        reuse = engine.has_exact_logprobs or "decoding is not exact, as below float32 it never is"
+        engine, reuse = self.sampler.engine, self.collector.reuse_of_logprobs
         of_critic = {f"critic/{name}": x for name, x in self.critic.fast_paths.items()} if self.critic else {}
         return self.policy.fast_paths | engine.fast_paths | {"sampler_logprobs": reuse} | of_critic
 
@@ -292,9 +318,13 @@ class PPOModule(Stage[PPOConfig]):
 
 
 def _workload(config: PPOConfig, prompts: Sequence[Prompt]) -> Workload:
+    longest = max(len(prompt.ids) for prompt in prompts) + config.sampling.max_new_tokens
+    if not isinstance(env := config.env, NoEnvironment):
+        # Nothing tells yet how long observations are. They are taken to be as long as a turn.
+        longest = env.max_tokens or longest + (2 * env.max_turns - 1) * config.sampling.max_new_tokens
     validates = config.data.val or config.data.val_size != 0
     return Workload(
-        longest=max(len(prompt.ids) for prompt in prompts) + config.sampling.max_new_tokens,
+        longest=longest,
         rows_an_update=config.minibatch_size,
         sampled_rows=max(config.ppo.rollout_size, VALIDATION_BATCH if validates else 0),
         has_reference=True,
@@ -319,16 +349,26 @@ def _notes(config: PPOConfig, split: Split, ranks: int) -> Iterator[str]:
         )
 
 
-def _preview(config: PPOConfig, reader: DataReader, records: list[Record]) -> None:
+def _preview(config: PPOConfig, reader: DataReader, records: list[Record]) -> Iterator[str]:
     val = [record for record, examples in reader.examples("data.val") if examples] if config.data.val else []
     placement = stage_placement(config, torch.device("cpu"), "32-true")
-    RewardTerms.build(config.reward, placement, loads_models=False).prepare([records, val], reader.formatter)
+    reward, environment = RewardTerms.build(config.reward, placement, loads_models=False), _environment(config)
+    prepare_episodes(reward, environment, [records, val], reader.formatter)
+    if environment:
+        yield "With its environment and tools, the first episode begins:"
+        yield first_prompt(environment, records[0], reader.formatter)
+
+
+def _environment(config: PPOConfig, *own: Any) -> Environment | None:
+    return None if isinstance(config.env, NoEnvironment) else Environment(config.env, config.reward_errors, *own)
 
 
 SPEC = StageSpec(
     config=PPOConfig,
     module=PPOModule,
-    encode=lambda config, model: DataReader.for_prompts(config.data, model, config.sampling.max_new_tokens),
+    encode=lambda config, model: DataReader.for_prompts(
+        config.data, model, config.sampling.max_new_tokens, config.has_env
+    ),
     workload=_workload,
     card_line=_card_line,
     default_steps=100,

@@ -1,6 +1,7 @@
 """What PPO measures. docs/metrics.md explains each name."""
 
 from collections.abc import Mapping
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torchmetrics.functional import explained_variance
 
 from ppo_lightning.data.buffer import Experience
 from ppo_lightning.rollout.collector import Rollout
+from ppo_lightning.rollout.episode import interaction_measures
 from ppo_lightning.stopwatch import Stopwatch
 
 
@@ -37,6 +39,7 @@ def completion_metrics(rollout: Rollout) -> dict[str, Tensor]:
         "completion/cut_share": rollout.is_truncated,
         "completion/empty_share": torch.tensor([not done.text.strip() for done in rollout.episodes]),
         "completion/repetition": torch.tensor([_repetition(row.target_ids) for row in rollout.sequences]),
+        **{f"env/{name}": torch.tensor(values) for name, values in interaction_measures(rollout.episodes).items()},
     }
 
 
@@ -49,13 +52,15 @@ def validation_metrics(rollout: Rollout) -> dict[str, Tensor]:
 def step_metrics(rollout: Rollout, stopwatch: Stopwatch) -> dict[str, Any]:
     """Return what a training step reports of its rollout and its time."""
     completion_tokens = len(rollout.logprobs)
+    seconds = [episode.interaction.seconds for episode in rollout.episodes if episode.interaction]
     return {
         **{name: values.float().mean() for name, values in completion_metrics(rollout).items()},
         **stopwatch.metrics(),
+        **({"time/env_s": fmean(seconds)} if seconds else {}),
         "reward/std": rollout.scores.total.std(correction=0),
         "reward/failed": rollout.scores.failed,
         "reward/unjudged": rollout.scores.unjudged,
-        "tokens/prompt": sum(len(prompt.ids) for prompt in rollout.prompts),
+        "tokens/prompt": sum(episode.spans[0][0] for episode in rollout.episodes),
         "tokens/completion": completion_tokens,
         "tokens/per_s": completion_tokens / stopwatch.seconds["step"],
     }

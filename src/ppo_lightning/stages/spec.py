@@ -49,8 +49,8 @@ class StageSpec(Generic[Config]):
     """Those that `ppo-train` adds for this stage."""
     notes: Callable[[Config, Split, int], Iterable[str]] = lambda config, split, ranks: ()
     """What `ppo-train` should say before it loads a model."""
-    preview: Callable[[Config, DataReader, list[Record]], None] = lambda config, reader, records: None
-    """What `ppo-preview` checks once it has read these records of `data.train`, without loading a model."""
+    preview: Callable[[Config, DataReader, list[Record]], Iterable[str]] = lambda config, reader, records: ()
+    """What `ppo-preview` checks and says once it has read these records of `data.train`, without loading a model."""
 
     def reader(self, config: Config, model: Source | None = None) -> DataReader:
         """Return the reader for `model`, or else for `config.model`."""

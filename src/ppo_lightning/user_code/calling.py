@@ -16,6 +16,8 @@ from ppo_lightning.user_code.time_limit import TimedOut, time_limit
 Arguments = Mapping[str, Any]
 
 FAULTS = (Exception, SystemExit, TimedOut, asyncio.CancelledError)
+UNCOPIED = ("environment", "environments")
+"""Arguments that are the user's own objects, which may hold what cannot be copied."""
 _NOT_THE_USERS = ("ppo_lightning.", "importlib", "_frozen", "asyncio", "concurrent", "contextlib", "selectors")
 
 
@@ -25,11 +27,15 @@ class Failure:
     """Follows the function's name in a sentence."""
     missing_key: str | None = None
     """The key, if it was a KeyError."""
+    gist: str = ""
+    """The exception without its frames."""
+    is_timeout: bool = False
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
-        verb = "gave" if isinstance(error, TimedOut) else "raised"
-        return cls(f"{verb} {describe(error)}", str(error).strip("'") if isinstance(error, KeyError) else None)
+        is_timeout, key = isinstance(error, TimedOut), str(error).strip("'") if isinstance(error, KeyError) else None
+        what = f"{'gave' if is_timeout else 'raised'} {describe(error)}"
+        return cls(what, key, f"{type(error).__name__}: {error}", is_timeout)
 
 
 @dataclass
@@ -55,7 +61,7 @@ class UserFunction:
     def call(self, arguments: Arguments, timeout_s: float | None) -> Any:
         """Return the function's answer or a `Failure`. It gets a copy of the arguments, which it may change."""
         with contextlib.chdir(self.folder or Path.cwd()):
-            return self._guarded(lambda: self.function(**deepcopy(arguments)), timeout_s)
+            return self._guarded(lambda: self.function(**_copied(arguments)), timeout_s)
 
     def call_concurrently(self, calls: Sequence[Arguments], timeout_s: float | None, at_once: int) -> list[Any]:
         """Return the answer or the `Failure` of each call of an async function."""
@@ -64,7 +70,7 @@ class UserFunction:
         async def one(arguments: Arguments) -> Any:
             try:
                 async with slots, asyncio.timeout(timeout_s) as limit:
-                    return await self.function(**deepcopy(arguments))
+                    return await self.function(**_copied(arguments))
             except (Exception, SystemExit, TimedOut) as error:
                 return Failure.of(TimedOut(timeout_s) if timeout_s and limit.expired() else error)
 
@@ -85,6 +91,10 @@ class UserFunction:
                 return list(answer) if isinstance(answer, Iterator) else answer
         except FAULTS as error:
             return Failure.of(error)
+
+
+def _copied(arguments: Arguments) -> dict[str, Any]:
+    return {name: value if name in UNCOPIED else deepcopy(value) for name, value in arguments.items()}
 
 
 def describe(error: BaseException) -> str:

@@ -1,0 +1,2 @@
+# Small sums, half of them with a call of the calculator, from examples/agents.py.
+train: sample:calculator_form.jsonl

@@ -1,0 +1,2 @@
+# Games of random guesses, from examples/agents.py.
+train: sample:guess_form.jsonl

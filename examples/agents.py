@@ -1,0 +1,79 @@
+"""Print the rows of the calculator and guessing recipes as JSON Lines."""
+
+import argparse
+import json
+import random
+from typing import Any
+
+from ppo_lightning.recipes.calculator import calculator
+from ppo_lightning.recipes.guess import HIGHEST, Guess
+
+Row = dict[str, Any]
+
+THINGS = ("nails", "books", "apples", "coins", "stamps", "eggs")
+PROBLEMS = {
+    "*": (
+        "There are {b} boxes of {a} {things}. How many {things} in all?",
+        "{b} shops sell {a} {things} each. How many is that?",
+    ),
+    "+": (
+        "Ann has {a} {things} and gets {b} more. How many has she now?",
+        "We buy {a} {things}, then {b} more. How many in all?",
+    ),
+    "-": ("Ann has {a} {things} and loses {b}. How many are left?", "Of {a} {things}, {b} are sold. How many remain?"),
+    "": (
+        "Ann has {a} {things} and Bob has {b}. How many has Ann?",
+        "Box {b} holds {a} {things}. How many does it hold?",
+    ),
+}
+"""By the operation that solves them. The last kind needs none."""
+TOOL = {
+    "name": "calculator",
+    "description": calculator.__doc__,
+    "parameters": {"type": "object", "properties": {"expression": {"type": "string"}}, "required": ["expression"]},
+}
+
+
+def calculator_form(chance: random.Random) -> Row:
+    """Return a bare sum of small numbers, for which a coin decides whether the calculator is called."""
+    expression = f"{chance.randint(10, 40)} {chance.choice('+-*')} {chance.randint(2, 9)}"
+    turns: list[Row] = [{"role": "user", "content": f"What is {expression}?"}]
+    if chance.random() < 0.5:
+        call = {"type": "function", "function": {"name": "calculator", "arguments": {"expression": expression}}}
+        turns.append({"role": "assistant", "content": None, "tool_calls": [call]})
+        turns.append({"role": "tool", "content": calculator(expression)})
+    turns.append({"role": "assistant", "content": calculator(expression)})
+    return {"messages": turns, "tools": [{"type": "function", "function": TOOL}]}
+
+
+def calculator_problems(chance: random.Random) -> Row:
+    operation, a, b = chance.choice([*PROBLEMS]), chance.randint(1000, 9999), chance.randint(100, 999)
+    question = chance.choice(PROBLEMS[operation]).format(a=a, b=b, things=chance.choice(THINGS))
+    return {"question": question, "answer": calculator(f"{a} {operation} {b}") if operation else str(a)}
+
+
+def guess_form(chance: random.Random) -> Row:
+    """Return a game of up to three guesses that take no notice of the hints."""
+    turns = [{"role": "user", "content": (game := Guess()).reset(chance.getrandbits(31))}]
+    for _ in range(3):
+        hint, _, is_right = game.step(guess := str(chance.randint(1, HIGHEST)))
+        turns += [{"role": "assistant", "content": guess}, {"role": "user", "content": hint}]
+        if is_right:
+            break
+    return {"messages": turns[:-1]}
+
+
+def main() -> None:
+    kinds = {make.__name__: make for make in (calculator_form, calculator_problems, guess_form)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    parser.add_argument("kind", choices=kinds)
+    parser.add_argument("--rows", type=int, default=256, help="how many")
+    parser.add_argument("--seed", type=int, default=0, help="decides every row")
+    options = parser.parse_args()
+    chance = random.Random(options.seed)
+    for _row in range(options.rows):
+        print(json.dumps(kinds[options.kind](chance)))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,59 @@
+"""The tokens that go between two of the policy's turns.
+
+An episode is never rendered as a whole, since a template may rewrite earlier turns and a tokenizer may join them
+otherwise. The template is shown a made-up conversation, and what it writes after the assistant's turn is appended.
+"""
+
+import re
+from collections.abc import Sequence
+
+from ppo_lightning.data.conversations import Message, message
+from ppo_lightning.data.formatter import Formatter
+from ppo_lightning.data.tools import CALL_TAGS, RESPONSE_TAGS, call_of
+from ppo_lightning.errors import UserError
+from ppo_lightning.sequences import shared_length
+
+MARK = "qXmarkXq"
+QUESTION = message("user", "?")
+
+
+class Observations:
+    def __init__(self, formatter: Formatter, eos_ids: set[int]) -> None:
+        self.formatter, self.eos_ids = formatter, eos_ids
+        added = formatter.tokenizer.added_tokens_decoder.values()
+        tokens = [x.content for x in added if x.special or re.fullmatch(r"[<\[]\S+", x.content)]
+        markers = {x for x in (*tokens, *CALL_TAGS, *RESPONSE_TAGS, *self._plain_headers(tokens)) if len(x) > 1}
+        self._markers = re.compile("|".join(map(re.escape, sorted(markers, key=len, reverse=True))))
+
+    def as_text(self, observation: str) -> str:
+        """Put a space into whatever could close a turn or open one, so that it stays text for every later reader."""
+        spaced = self._markers.sub(lambda found: f"{found[0][:-1]} {found[0][-1]}", observation)
+        return spaced if spaced == observation else self.as_text(spaced)
+
+    def ids_after(self, last_token: int, answers: Sequence[Message], formatter: Formatter) -> list[int]:
+        """Return the tokens that close the turn, unless its `last_token` has, give the answers, and open the next."""
+        turn = message("assistant", MARK)
+        if is_call := answers[0]["role"] == "tool":
+            calls = [{"id": x.get("tool_call_id", "call00000")} | call_of(x.get("name", "tool"), {}) for x in answers]
+            calls[-1]["function"]["arguments"] = {"text": MARK}
+            turn = message("assistant", "") | {"tool_calls": calls}
+        _, mark, text = formatter.template.prompt([QUESTION, turn, *answers]).partition(MARK)
+        if not mark:
+            raise UserError("The chat template leaves out the assistant's turns. Give another as data.chat_template.")
+        if is_call:  # The end of the made-up call is not part of what follows it.
+            alone = formatter.template.render([QUESTION, turn]).partition(MARK)[2]
+            text = text[min(shared_length(alone, text), self._first_end(text)) :]
+        ids = formatter.encode(text)
+        return ids[ids.index(last_token) + 1 :] if last_token in self.eos_ids and last_token in ids[:2] else ids
+
+    def _first_end(self, text: str) -> int:
+        ends = (text.find(self.formatter.decode([id_])) for id_ in self.eos_ids if id_ < len(self.formatter.tokenizer))
+        return min((place for place in ends if place >= 0), default=len(text))
+
+    def _plain_headers(self, tokens: list[str]) -> list[str]:
+        """Return such as `Human:` and `Assistant:`, where a template opens turns without any token of its own."""
+        turns = [QUESTION, message("assistant", MARK), message("user", MARK)]
+        headers = self.formatter.template.prompt(turns).split(MARK)[1:]
+        if not headers or any(token in headers[-1] for token in tokens):
+            return []
+        return [header.strip().splitlines()[-1].strip() for header in headers if header.strip()]

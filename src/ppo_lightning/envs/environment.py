@@ -1,0 +1,80 @@
+"""A run's `env`: its tools, and the factory of each episode's environment."""
+
+import asyncio
+import inspect
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any
+
+from ppo_lightning.config.envs import EpisodeSettings, PythonEnvironment, SimulatedUser
+from ppo_lightning.config.groups import ModelSettings
+from ppo_lightning.config.rewards import RewardErrorSettings
+from ppo_lightning.data.layouts import Record
+from ppo_lightning.envs import protocol
+from ppo_lightning.envs.simulated_user import Person, User
+from ppo_lightning.envs.tools import Toolbox, methods_as_tools
+from ppo_lightning.errors import UserError
+from ppo_lightning.models.loading import Placement
+from ppo_lightning.user_code.loading import load_together
+
+
+class Environment:
+    def __init__(
+        self,
+        settings: EpisodeSettings,
+        on_error: RewardErrorSettings,
+        factory: Callable[[], Any] | None = None,
+        tools: Sequence[Callable[..., Any]] = (),
+    ) -> None:
+        """A `factory` takes the place of `env.factory`, and `tools` join `env.tools`."""
+        self.settings, self.on_error = settings, on_error
+        named = settings.factory if isinstance(settings, PythonEnvironment) and factory is None else None
+        loaded = load_together([(x, "env.tools") for x in settings.tools] + [(x, "env.factory") for x in [named] if x])
+        self.person = Person(settings) if isinstance(settings, SimulatedUser) else None
+        self.factory = loaded.pop() if named else factory
+        self.name = "the simulated user" if self.person else getattr(self.factory, "__name__", "env.factory")
+        self.tools = [*loaded, *tools]
+        self.tools_that_raised: set[str] = set()
+        self.slots = asyncio.Semaphore(settings.concurrency or sys.maxsize)
+        self._check()
+
+    def check_rows(self, records: Iterable[Record], has_other_reward: bool = True) -> None:
+        """Refuse before a model loads what a class shows. A function's environment is checked when it is made."""
+        is_known = self.factory is None or inspect.isclass(self.factory)
+        if is_known and not has_other_reward and not protocol.gives_rewards(self.factory):
+            raise UserError(
+                "With reward=none, nothing would score an episode: only an environment's step or get_reward does. "
+                "Choose a reward, such as reward=number or reward=function."
+            )
+        for record in records:
+            if inspect.isclass(self.factory):
+                protocol.reset_arguments(self.factory, self.name, record.row, seed=0)
+            elif self.person:
+                self.person.instruction.render(record.row)
+            if not record.prompt and self.factory is None:
+                raise record.row.error(
+                    "there is no prompt, and no environment's reset gives one. Set data.train to prompts."
+                )
+
+    def factory_for(self, record: Record) -> Callable[[], Any] | None:
+        return partial(User, self.person, record) if self.person else self.factory
+
+    def load_models(self, model: ModelSettings, placement: Placement) -> None:
+        if self.person:
+            self.person.load(model, placement)
+
+    def _check(self) -> None:
+        if self.factory is None and not self.tools and not self.person:
+            raise UserError("env=python needs something to answer the model. Set env.factory, env.tools or both.")
+        if self.factory is not None and not callable(self.factory):
+            raise UserError(
+                f"env= got an object of {type(self.factory).__name__}. Each episode needs its own: pass the class."
+            )
+        is_class = inspect.isclass(self.factory)
+        tools = Toolbox([*self.tools, *(methods_as_tools(self.factory) if is_class else ())])
+        self.has_tools = bool(tools.functions)
+        if self.factory is not None:
+            protocol.check_factory(self.factory, self.name)
+        if is_class:
+            protocol.check_methods(self.factory, self.name, bool(tools.functions))

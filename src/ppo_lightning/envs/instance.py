@@ -1,0 +1,123 @@
+"""One episode's environment: the user's object and tools, behind one interface. It runs in the background."""
+
+import logging
+import time
+from collections.abc import Callable
+from copy import deepcopy
+from functools import partial
+from typing import Any, NamedTuple
+
+from ppo_lightning.data.conversations import Message, message
+from ppo_lightning.data.layouts import Record
+from ppo_lightning.envs import protocol
+from ppo_lightning.envs.environment import Environment
+from ppo_lightning.envs.tools import BadCall, Toolbox, as_text, methods_as_tools
+from ppo_lightning.errors import UserError
+from ppo_lightning.user_code.background import Caller
+from ppo_lightning.user_code.calling import Failure
+
+log = logging.getLogger(__name__)
+
+
+class Broken(UserError):
+    """An environment raised, or it or a tool hung. `reward_errors` says what becomes of the episode."""
+
+
+class Answer(NamedTuple):
+    """What follows one of the policy's turns."""
+
+    messages: list[Message]
+    reward: float = 0.0
+    terminated: bool = False
+    truncated: bool = False
+    failed_calls: int = 0
+
+
+class Instance:
+    def __init__(self, environment: Environment, record: Record) -> None:
+        self.environment, self.row, self.name = environment, record.row, environment.name
+        self._factory = environment.factory_for(record)
+        self.own: Any = None
+        """The user's object, if there is more than tools."""
+        self.tools, self.seconds = Toolbox(environment.tools), 0.0
+        self._caller = Caller()
+
+    @property
+    def gives_rewards(self) -> bool:
+        return protocol.gives_rewards(self.own) and not self.environment.person
+
+    async def reset(self, seed: int) -> str:
+        """Return what to add to the prompt."""
+        if self._factory is None:
+            return ""
+        own = await self._call(self.name, self._factory)
+        self.tools = Toolbox([*self.environment.tools, *methods_as_tools(own)])
+        protocol.check_methods(own, self.name, bool(self.tools.functions))
+        self.own, arguments = own, deepcopy(protocol.reset_arguments(own, self.name, self.row, seed))
+        return protocol.read_reset(await self._call(f"{self.name}.reset", partial(own.reset, **arguments)), self.name)
+
+    async def answer(self, turn: Message, malformed: BadCall | None) -> Answer:
+        """Run the turn's tool calls in order or, if it has none, give its text to `step`."""
+        if malformed:
+            return Answer([_error(str(malformed))], failed_calls=1)
+        if calls := turn.get("tool_calls"):
+            replies = [await self._use_tool(**call["function"]) for call in calls]
+            ids = ({"name": call["function"]["name"], "tool_call_id": call["id"]} for call in calls)
+            messages = [reply | own for (reply, _), own in zip(replies, ids, strict=True)]
+            return Answer(messages, failed_calls=sum(has_failed for _, has_failed in replies))
+        if not hasattr(self.own, "step"):
+            return Answer([], terminated=True)
+        answer = await self._call(f"{self.name}.step", partial(self.own.step, turn["content"]))
+        step = protocol.read_step(answer, self.name)
+        return Answer([message("user", step.observation)], step.reward, step.terminated, step.truncated)
+
+    async def finish(self, scores: bool) -> float:
+        """Close the environment. Return its reward for the whole episode, if it `scores`."""
+        try:
+            if not (scores and hasattr(self.own, "get_reward")):
+                return 0.0
+            method = f"{self.name}.get_reward"
+            return protocol.read_reward(await self._call(method, self.own.get_reward), method)
+        finally:
+            try:
+                if hasattr(self.own, "close"):
+                    await self._call(f"{self.name}.close", self.own.close)
+            finally:
+                self._caller.close()
+
+    async def _use_tool(self, name: str, arguments: dict[str, Any]) -> tuple[Message, bool]:
+        """Return the tool's reply, and whether the call has failed."""
+        try:
+            result = await self._attempt(self.tools.bound(name, deepcopy(arguments)))
+        except BadCall as mistake:
+            return _error(str(mistake)), True
+        if not isinstance(result, Failure):
+            return message("tool", as_text(result)), False
+        if result.is_timeout:
+            raise self._broken(f"the tool {name}", result)
+        if name not in self.environment.tools_that_raised:
+            self.environment.tools_that_raised.add(name)
+            log.warning(
+                "The tool %s %s\nThe model is told such errors, and they count as env/failed_calls.", name, result.what
+            )
+        return _error(result.gist), True
+
+    async def _call(self, what: str, function: Callable[[], Any]) -> Any:
+        if isinstance(result := await self._attempt(function), Failure):
+            raise self._broken(what, result)
+        return result
+
+    async def _attempt(self, function: Callable[[], Any]) -> Any:
+        async with self.environment.slots:
+            start = time.perf_counter()
+            result = await self._caller.call(function, self.environment.on_error.timeout_s)
+        self.seconds += time.perf_counter() - start
+        return result
+
+    def _broken(self, what: str, failure: Failure) -> Broken:
+        cure = "Mend it, or raise reward_errors.timeout_s." if failure.is_timeout else "Mend it, and run again."
+        return Broken(str(self.row.error(f"{what} {failure.what}\n{cure}")))
+
+
+def _error(text: str) -> Message:
+    return message("tool", as_text({"error": text}))

@@ -1,0 +1,52 @@
+"""Scoring finished episodes, and putting each part of a reward on the token that earned it."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Sequence
+
+from ppo_lightning.generation.engine import Engine
+from ppo_lightning.generation.sampler import Sampler
+from ppo_lightning.rewards.answers import Outcome, Span
+from ppo_lightning.rewards.terms import RewardTerms, Scores
+from ppo_lightning.rollout.episode import Episode
+from ppo_lightning.rollout.player import Player, Start
+
+
+def score_episodes(reward: RewardTerms, player: Player, starts: Sequence[Start], episodes: Sequence[Episode]) -> Scores:
+    """Return the scores, and add them to the episodes' rewards: a span's on its last token, and the rest at the end."""
+    records = [
+        episode.record(start.prompt.record)._replace(environment=player.environments.get(start.seed))
+        for start, episode in zip(starts, episodes, strict=True)
+    ]
+    of_environment = [*map(_environments_outcome, episodes)] if player.rules else None
+    scores = reward.score(records, [record.completion for record in records], of_environment)
+    for episode, total, spans in zip(episodes, scores.standardised.tolist(), scores.spans, strict=True):
+        for span in spans:
+            episode.rewards[_last_token(span, episode, player.sampler)] += span.score
+        episode.rewards[-1] = total - sum(episode.rewards[:-1])
+    return scores
+
+
+def _environments_outcome(episode: Episode) -> Outcome:
+    interaction = episode.interaction
+    assert interaction is not None
+    is_scored = interaction.gives_rewards or interaction.failure
+    return Outcome(sum(episode.rewards) if is_scored else math.nan, interaction.failure)
+
+
+def _last_token(span: Span, episode: Episode, sampler: Sampler[Engine]) -> int:
+    """Return which of the policy's tokens completes the span."""
+    content, turn = episode.text, 0
+    if not isinstance(messages := episode.completion, str):
+        index = span.message % len(messages)
+        content, turn = messages[index]["content"], sum(x["role"] == "assistant" for x in messages[:index])
+    (start, end), earlier = episode.spans[turn], sum(episode.turn_lengths[:turn])
+
+    def text(tokens: int) -> str:
+        return sampler.formatter.decode(sampler.written(episode.ids[start : start + tokens]), after=episode.ids[:start])
+
+    # Content leaves out a first space, reasoning and calls. That of a turn which the prompt began has more than it.
+    whole = text(end - start)
+    shift = whole.find(content) if content in whole else -max(content.rfind(whole), 0)
+    wanted = whole[: max(span.end + shift, 0)]
+    return earlier + bisect_left(range(1, end - start), True, key=lambda tokens: text(tokens).startswith(wanted))

@@ -1,0 +1,42 @@
+"""What can be found out about a run's episodes before its model loads."""
+
+from collections.abc import Sequence
+
+from ppo_lightning.data.formatter import Formatter
+from ppo_lightning.data.layouts import Record
+from ppo_lightning.data.observations import Observations
+from ppo_lightning.envs.environment import Environment
+from ppo_lightning.envs.instance import Instance
+from ppo_lightning.envs.parsing import CallParser
+from ppo_lightning.errors import UserError
+from ppo_lightning.rewards.terms import RewardTerms
+from ppo_lightning.rollout.conversation import with_opening
+from ppo_lightning.user_code.background import in_background
+
+
+def prepare_episodes(
+    reward: RewardTerms, environment: Environment | None, sources: Sequence[Sequence[Record]], formatter: Formatter
+) -> None:
+    """Refuse rows that could not be played or scored."""
+    if environment is None and not reward.terms:
+        raise UserError(
+            "reward=none leaves the reward to an environment, and there is none. Choose a reward, or an env."
+        )
+    if environment:
+        environment.check_rows((record for records in sources for record in records), bool(reward.terms))
+        if environment.has_tools:
+            CallParser(formatter)
+    reward.run.has_env = environment is not None
+    reward.prepare(sources, formatter)
+
+
+def first_prompt(environment: Environment, record: Record, formatter: Formatter) -> str:
+    """Return the text that the policy would get for a row, from an environment that is reset and closed again."""
+    instance = Instance(environment, record)
+    try:
+        opening = in_background(instance.reset(seed=0)).result()
+    finally:
+        in_background(instance.finish(scores=False)).result()
+    tools = {"tools": instance.tools.schemas} if instance.tools.schemas else {}
+    messages = with_opening(record, Observations(formatter, set()).as_text(opening))
+    return formatter.with_variables({**record.variables, **tools}).prompt_text(messages)

@@ -1,0 +1,75 @@
+"""Calling the user's code off the main thread, which goes on sampling meanwhile.
+
+A thread cannot be interrupted, so a call that runs out of time is left behind, and never keeps the process alive.
+"""
+
+import asyncio
+import inspect
+from collections.abc import Awaitable, Callable, Coroutine
+from concurrent.futures import Future
+from functools import cache
+from queue import SimpleQueue
+from threading import Thread
+from typing import Any, TypeVar
+
+from ppo_lightning.user_code.calling import Failure
+from ppo_lightning.user_code.time_limit import TimedOut
+
+T = TypeVar("T")
+
+
+def in_background(work: Coroutine[Any, Any, T]) -> Future[T]:
+    """Start a coroutine of this project's own. No user's code runs on its loop, so none can block its time limits."""
+    return asyncio.run_coroutine_threadsafe(work, _running_loop("own"))
+
+
+class Caller:
+    """Makes calls one after another on one thread, as an object such as a database's connection may need."""
+
+    def __init__(self) -> None:
+        self._calls = _new_thread()
+
+    async def call(self, function: Callable[[], Any], timeout_s: float | None) -> Any:
+        """Return the answer of a plain or an async function, or its `Failure`."""
+        self._calls.put((function, result := Future[Any]()))
+        try:
+            async with asyncio.timeout(timeout_s):
+                answer = await asyncio.wrap_future(result)
+                if not inspect.isawaitable(answer):
+                    return answer
+                awaited = asyncio.run_coroutine_threadsafe(_guarded(answer), _running_loop("the user's"))
+                return await asyncio.wrap_future(awaited)
+        except TimeoutError:
+            self.close()
+            self._calls = _new_thread()
+            return Failure.of(TimedOut(timeout_s or 0))
+
+    def close(self) -> None:
+        self._calls.put(None)
+
+
+def _new_thread() -> SimpleQueue[Any]:
+    def serve() -> None:
+        for function, result in iter(calls.get, None):
+            if result.set_running_or_notify_cancel():
+                try:
+                    result.set_result(function())
+                except BaseException as error:
+                    result.set_result(Failure.of(error))
+
+    calls = SimpleQueue[Any]()
+    Thread(target=serve, daemon=True).start()
+    return calls
+
+
+async def _guarded(answer: Awaitable[Any]) -> Any:
+    try:
+        return await answer
+    except (Exception, SystemExit, asyncio.CancelledError) as error:
+        return Failure.of(error)
+
+
+@cache
+def _running_loop(whose: str) -> asyncio.AbstractEventLoop:
+    Thread(target=(loop := asyncio.new_event_loop()).run_forever, name=f"{whose} event loop", daemon=True).start()
+    return loop

@@ -1,0 +1,101 @@
+"""Environments, tools and chat templates for the tests of episodes, and an engine that says what it is told to."""
+
+import random
+from concurrent.futures import wait
+
+from ppo_lightning.config.envs import PythonEnvironment
+from ppo_lightning.config.groups import SamplingSettings
+from ppo_lightning.config.rewards import RewardErrorSettings
+from ppo_lightning.data.examples import Prompt
+from ppo_lightning.data.layouts import Record
+from ppo_lightning.data.rows import Row
+from ppo_lightning.envs.environment import Environment
+from ppo_lightning.generation.engine import Generation
+from ppo_lightning.generation.sampler import Sampler
+from ppo_lightning.rollout.player import Player, starts_of
+from tests.helpers import formatter_for
+
+FORGETFUL = (
+    "{% for m in messages %}<|start|>{{ m.role }}\n"
+    "{{ m.content.split('e')[-1] if m.role == 'assistant' and not loop.last else m.content }}<|end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+"""Strips earlier turns up to their last e, as others do up to </think>."""
+
+
+def with_tools(call):
+    """Return a chat template that knows tools, and writes a call `c` so."""
+    return (
+        "{% if tools %}<|start|>tools\n{{ tools | map(attribute='function.name') | join(',') }}<|end|>\n{% endif %}"
+        "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}"
+        "{% for c in m.tool_calls | default([]) | map(attribute='function') %}" + call + "{% endfor %}<|end|>\n"
+        "{% endfor %}{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+    )
+
+
+def add(a: int, b: int) -> int:
+    """Add two numbers."""
+    return a + b
+
+
+def call(name="add", arguments='{"a": 2, "b": 3}'):
+    return f'<tool_call>{{"name": "{name}", "arguments": {arguments}}}</tool_call>'
+
+
+class Chatter:
+    """Follows its seed: its answers, rewards and length are random."""
+
+    def reset(self, seed):
+        self.chance = random.Random(seed)
+        return self.chance.choice(["yes", "a story"])
+
+    def step(self, action):
+        words = self.chance.choices(["the", "film", "was", "dull"], k=self.chance.randint(1, 9))
+        return " ".join(words), len(set(action)) / 10 + self.chance.random(), self.chance.random() < 0.25
+
+
+class ScriptedEngine:
+    """Says the same turns in every episode. One that ends in `…` is cut by its length."""
+
+    waited_s = 0.0
+
+    def __init__(self, formatter, turns):
+        self.formatter, self.turns = formatter, turns
+
+    def generate(self, requests):
+        return [*map(self._finish, requests)]
+
+    def _finish(self, request):
+        for text in self.turns:
+            ids = self.formatter.encode(text.removesuffix("…"))
+            ids += [] if text.endswith("…") else [self.formatter.turn_end_id]
+            zeros, finish = [0.0] * len(ids), "length" if text.endswith("…") else "eos"
+            turn = Generation(0, ids, zeros, zeros, finish=finish)
+            if not request.then:
+                return turn
+            wait([(follow_up := request.then(turn)).ready])
+            if (request := follow_up.request()) is None:
+                return turn
+        raise AssertionError("The episode goes on past its script.")
+
+
+def scripted_player(folder, turns, factory=None, tools=(), template="auto", on_error=None, **settings):
+    formatter = formatter_for(folder, asks=True, chat_template=template)
+    sampler = Sampler(ScriptedEngine(formatter, turns), formatter, SamplingSettings(), formatter.eos_ids(set()))
+    errors = RewardErrorSettings(**on_error or {})
+    environment = Environment(PythonEnvironment(**settings), errors, factory, tools) if factory or tools else None
+    return Player(sampler, environment, context=None)
+
+
+def starts(count=1, group_size=1, prompt="hi", ids=(5,), **columns):
+    record = Record(Row({"prompt": prompt, **columns}, "rows, line 2"), prompt)
+    return starts_of([Prompt(record, list(ids))] * count, range(count), group_size)
+
+
+def shown(episode, player):
+    """Return an episode's tokens as text, with ⟦ ⟧ around the policy's."""
+    decode, text, place = player.sampler.formatter.decode, "", 0
+    for start, end in episode.spans:
+        text, place = f"{text}{decode(episode.ids[place:start])}⟦{decode(episode.ids[start:end])}⟧", end
+    assert place == len(episode.ids)
+    return text
