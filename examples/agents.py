@@ -10,21 +10,11 @@ from ppo_lightning.recipes.guess import HIGHEST, Guess
 
 Row = dict[str, Any]
 
-THINGS = ("nails", "books", "apples", "coins", "stamps", "eggs")
 PROBLEMS = {
-    "*": (
-        "There are {b} boxes of {a} {things}. How many {things} in all?",
-        "{b} shops sell {a} {things} each. How many is that?",
-    ),
-    "+": (
-        "Ann has {a} {things} and gets {b} more. How many has she now?",
-        "We buy {a} {things}, then {b} more. How many in all?",
-    ),
-    "-": ("Ann has {a} {things} and loses {b}. How many are left?", "Of {a} {things}, {b} are sold. How many remain?"),
-    "": (
-        "Ann has {a} {things} and Bob has {b}. How many has Ann?",
-        "Box {b} holds {a} {things}. How many does it hold?",
-    ),
+    "*": ("What is {a} times {b}?", "Multiply {a} by {b}."),
+    "+": ("What is {a} plus {b}?", "Add {a} and {b}."),
+    "-": ("What is {a} minus {b}?", "From {a}, subtract {b}."),
+    "": ("Which is larger, {a} or {b}?", "Say the number {a}."),
 }
 """By the operation that solves them. The last kind needs none."""
 TOOL = {
@@ -34,22 +24,22 @@ TOOL = {
 }
 
 
+def calculator_problems(chance: random.Random) -> Row:
+    a, operation, b = chance.randint(1000, 9999), chance.choice([*PROBLEMS]), chance.randint(100, 999)
+    question = chance.choice(PROBLEMS[operation]).format(a=a, b=b)
+    return {"question": question, "answer": calculator(f"{a} {operation} {b}") if operation else str(a)}
+
+
 def calculator_form(chance: random.Random) -> Row:
-    """Return a bare sum of small numbers, for which a coin decides whether the calculator is called."""
-    expression = f"{chance.randint(10, 40)} {chance.choice('+-*')} {chance.randint(2, 9)}"
+    """Return a sum in symbols, for which chance decides whether the calculator is called."""
+    expression = f"{chance.randint(10, 10 ** chance.randint(2, 4))} {chance.choice('+-*')} {chance.randint(2, 200)}"
     turns: list[Row] = [{"role": "user", "content": f"What is {expression}?"}]
-    if chance.random() < 0.5:
+    if chance.random() < 0.4:
         call = {"type": "function", "function": {"name": "calculator", "arguments": {"expression": expression}}}
         turns.append({"role": "assistant", "content": None, "tool_calls": [call]})
         turns.append({"role": "tool", "content": calculator(expression)})
     turns.append({"role": "assistant", "content": calculator(expression)})
     return {"messages": turns, "tools": [{"type": "function", "function": TOOL}]}
-
-
-def calculator_problems(chance: random.Random) -> Row:
-    operation, a, b = chance.choice([*PROBLEMS]), chance.randint(1000, 9999), chance.randint(100, 999)
-    question = chance.choice(PROBLEMS[operation]).format(a=a, b=b, things=chance.choice(THINGS))
-    return {"question": question, "answer": calculator(f"{a} {operation} {b}") if operation else str(a)}
 
 
 def guess_form(chance: random.Random) -> Row:

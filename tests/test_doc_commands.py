@@ -14,7 +14,6 @@ from tests.helpers import ROOT, code_block, slow
 SAMPLES = ROOT / "src/ppo_lightning/samples"
 FILES = {
     "prompts.csv": "medical.csv",
-    "sums.csv": "medical.csv",
     "medquad.csv": "medical.csv",
     "chats.json": "assistant.json",
     "scored.json": "assistant.json",
@@ -42,7 +41,8 @@ def at_toy_size(name, arguments):
         return {"dialogues": ["dialogues=1", "sampling.max_new_tokens=3"]}.get(name, [])
     is_supervised = re.search(r"(stage=|experiment=\w+_)(sft|reward)", " ".join(arguments))
     small = ["max_steps=1", "data.val_size=2", "data.max_prompt_tokens=null"]
-    return [*small, *(["batch_size=2"] if is_supervised else PPO)]
+    groups = ["ppo.group_size=2"] * any(argument.endswith("_grpo") for argument in arguments)
+    return [*small, *groups, *(["batch_size=2"] if is_supervised else PPO)]
 
 
 PAGES = ["README.md", *sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("docs/**/*.md"))]
@@ -50,12 +50,18 @@ PAGES = ["README.md", *sorted(str(path.relative_to(ROOT)) for path in ROOT.glob(
 
 @pytest.mark.parametrize("page", [page if page == "README.md" else slow(page) for page in PAGES if commands_of(page)])
 def test_pages_commands_succeed(command, model, page, monkeypatch):
-    folders = dict.fromkeys(LANGUAGE_MODELS, model("llama"))
+    folders = dict.fromkeys(LANGUAGE_MODELS, model("gpt2", max_position_embeddings=1024))
     for name, folder in (folders | {x: model("bert", labels=labels) for x, labels in CLASSIFIERS.items()}).items():
         shutil.copytree(folder, name)
     for name, sample in FILES.items():
         shutil.copy(SAMPLES / sample, name)
     Path("films.csv").write_text("title\nThe Long Winter\n")
+    Path("secrets.csv").write_text("secret\n" + "".join(f"{number}\n" for number in range(9)))
+    Path("sums.csv").write_text("prompt,answer\n" + "".join(f"{number}+1=,{number + 1}\n" for number in range(9)))
+    for name, source in re.findall(
+        "```python\n# (\\w+.py)\n(.*?)```", (ROOT / "docs/environments.md").read_text(), re.DOTALL
+    ):
+        Path(name).write_text(source)
     Path("my_reward.py").write_text(code_block("README.md", "python") + code_block("docs/rewards.md", "python"))
     Path("my_conf/reward").mkdir(parents=True)
     Path("my_conf/reward/brief.yaml").write_text(code_block("docs/rewards.md", "yaml"))

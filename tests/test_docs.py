@@ -73,3 +73,18 @@ def test_notebook_runs_and_plots(name):
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     assert any("image/png" in output.get("data", ()) for output in outputs)
     assert any(output.get("name") == "stdout" for output in outputs)
+
+
+@pytest.mark.parametrize(
+    ("file", "arguments"),
+    [
+        ("calculator_form", "calculator_form --rows 192 --seed 1"),
+        ("calculator_problems", "calculator_problems --rows 640"),
+        ("calculator_held_out", "calculator_problems --rows 128 --seed 2"),
+        ("guess_form", "guess_form --rows 128"),
+    ],
+)
+def test_shipped_rows_of_the_agents_are_what_their_script_writes(monkeypatch, capsys, file, arguments):
+    monkeypatch.setattr(sys, "argv", ["agents.py", *arguments.split()])
+    runpy.run_path(str(ROOT / "examples/agents.py"), run_name="__main__")
+    assert capsys.readouterr().out == (ROOT / f"src/ppo_lightning/samples/{file}.jsonl").read_text()

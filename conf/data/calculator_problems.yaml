@@ -1,2 +1,3 @@
-# Word problems with large numbers, from examples/agents.py.
+# Questions in words, from examples/agents.py. sample:calculator_held_out.jsonl has others.
 train: sample:calculator_problems.jsonl
+val_size: 0

@@ -7,7 +7,7 @@ defaults:
   - override /reward: number
   - override /env: python
 
-max_steps: 24
+max_steps: 12
 env:
   tools: [ppo_lightning.recipes.calculator:calculator]
   max_turns: 2
@@ -19,8 +19,8 @@ ppo:
   rollout_size: 16
   lam: 1.0
   kl:
-    coef: 0.005
+    coef: 0.02
 hardware:
   compile: false
-validation:
-  every: 24
+optim:
+  lr: 2e-4

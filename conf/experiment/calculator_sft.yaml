@@ -1,5 +1,5 @@
 # @package _global_
-# Learn the form of a call, and nothing of word problems or of when to call.
+# Learn the form of a call, and nothing of when to call or of questions in words.
 defaults:
   - override /stage: sft
   - override /adapter: lora

@@ -7,7 +7,7 @@ defaults:
   - override /reward: none
   - override /env: python
 
-max_steps: 40
+max_steps: 28
 env:
   factory: ppo_lightning.recipes.guess:Guess
   max_turns: 3
@@ -17,5 +17,5 @@ ppo:
   rollout_size: 64
   kl:
     coef: 0.01
-validation:
-  every: 40
+data:
+  val_size: 0

@@ -19,7 +19,9 @@ def run_for_a_step(command, name, model, scorers=()):
         job.append("reward.name=rm")
     is_ppo = name.endswith(("ppo", "grpo"))
     job += SMALL_PPO if is_ppo else ["batch_size=2"]
-    job += {"citation_ppo": scorers, "gsm8k_grpo": ["ppo.group_size=2"]}.get(name, ())
+    job += {
+        "citation_ppo": scorers,
+    }.get(name, ["ppo.group_size=2"] * name.endswith("grpo"))
     assert "0 dropped" in command("train", *job).err
     (line,) = read_jsonl("run/metrics.jsonl")
     assert ("reward/mean" if is_ppo else "train/loss") in line and Path("run/model/README.md").exists()
@@ -30,7 +32,11 @@ def run_for_a_step(command, name, model, scorers=()):
 
 @pytest.mark.parametrize("name", EXPERIMENTS)
 def test_experiment_runs_for_a_step(command, model, name):
-    tiny = [f"model.name={model('llama')}", "data.max_prompt_tokens=null"]  # Its tokenizer has few words.
+    context = {"max_position_embeddings": 1024} if name.startswith("calculator") else {}
+    tiny = [
+        f"model.name={model('gpt2' if context else 'llama', **context)}",
+        "data.max_prompt_tokens=null",
+    ]  # Its tokenizer has few words.
     nli = model("bert", labels=("contradiction", "entailment"))
     run_for_a_step(command, name, tiny, [f"reward.terms.intent.name={nli}", f"reward.terms.fluency.name={model()}"])
 

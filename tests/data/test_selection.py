@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ppo_lightning.data.filters import RowFilter
 from ppo_lightning.data.rows import Row
-from ppo_lightning.data.templates import RowFilter
 from ppo_lightning.errors import UserError
 from tests.data.reading import assistant, read, user
 

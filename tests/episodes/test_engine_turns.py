@@ -53,7 +53,7 @@ class Endless(Chatter):
 
 def test_episode_of_six_turns_feeds_each_token_once(roomy, monkeypatch):
     player, fed, feed = (
-        player_for(roomy, Endless, 6, max_new_tokens=4, lowest_limit=None, stop_at_eos=False),
+        player_for(roomy, Endless, 6, stop=["e"]),
         [],
         Backbone.feed,
     )

@@ -13,6 +13,7 @@ from ppo_lightning.errors import UserError
 from ppo_lightning.recipes.calculator import calculator
 from tests.episodes.playing import add, call, scripted_player, shown, starts, with_tools
 from tests.helpers import formatter_for
+from tests.tiny import CHATML
 
 
 def test_template_without_tools_gets_the_stated_format(roomy):
@@ -113,3 +114,9 @@ def test_tool_that_hangs_follows_reward_errors(roomy):
 
     with pytest.raises(UserError, match=r"the tool wait gave no answer within 0\.1 seconds"):
         scripted_player(roomy, [call("wait", "{}")], tools=[wait], on_error={"timeout_s": 0.1}).play(starts())
+
+
+def test_template_that_opens_its_reasoning_has_its_calls_read(roomy):
+    thinking = CHATML.replace("assistant\n{% endif", "assistant\n<think>\n{% endif")
+    player = scripted_player(roomy, [f"hm</think>{call()}", "5"], tools=[add], template=thinking)
+    assert player.play(starts())[0].completion[1]["content"] == "5"

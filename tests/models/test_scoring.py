@@ -127,7 +127,7 @@ def test_lora_adapts_the_named_modules_of_the_top_blocks(model, layers, blocks):
 
 @pytest.mark.parametrize("targets", [[], ["q_proj"]])
 def test_policy_with_nothing_to_train_is_refused(model, targets):
-    with pytest.raises(UserError, match=r"nothing to train.*c_attn"):
+    with pytest.raises(UserError, match=r"do not have.*c_attn"):
         load_policy(locate(model()), placement(), LoraSettings(target_modules=targets))
 
 

@@ -45,6 +45,7 @@ STARTS = {
     "a saved tied head": ("qwen3", {"modules_to_save": ["lm_head"]}),
     "saved embeddings": ("llama", {"changes_embeddings": True}),
     "added tokens": ("llama", {"tokens": ["<new>", "<newer>"], "modules_to_save": ["embed_tokens", "lm_head"]}),
+    "trainable tokens": ("qwen3", {"trainable_token_indices": [7, 33]}),
     "dora": ("llama", {"use_dora": True}),
     "rslora with dropout": ("llama", {"use_rslora": True, "lora_dropout": 0.5}),
     "biases": ("phi", {"bias": "all"}),

@@ -7,6 +7,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from tests.episodes import playing
 from tests.helpers import REWARDS, checkpoint, read_jsonl, slow, untimed, weights, write_jsonl
 
 pytestmark = pytest.mark.xdist_group("ranks")
@@ -145,3 +146,10 @@ def test_rank_that_runs_out_of_memory_has_both_repeat_the_update(command, two_ra
     assert "Memory ran out" not in command("train", *job, "output_dir=one").err
     for alone, together in zip(untimed("one"), untimed("two"), strict=True):
         assert together["optim/grad_norm"] == pytest.approx(alone["optim/grad_norm"], rel=1e-3)
+
+
+@pytest.mark.parametrize("strategy", [STRATEGIES[0], slow(STRATEGIES[1])], ids=" ".join)
+def test_episodes_with_an_environment_are_alike(command, two_ranks, model, strategy):
+    env = "env=python", f"env.factory={playing.__file__}:Chatter", "env.max_turns=3", "data.val_size=3"
+    sizes = "ppo.rollout_size=9", "ppo.group_size=3", "sampling.max_new_tokens=5"
+    assert_same(command, two_ranks, [f"model.name={model('llama', chat=True)}", *env, *sizes], [strategy])

@@ -102,8 +102,8 @@ def test_openrlhf_function_without_labels_is_told_so(scores, caplog):
 
 @given(st.dictionaries(st.sampled_from("abc"), st.integers(-99, 99), min_size=1), st.integers(-99, 99))
 def test_dicts_score_is_the_reward_and_without_one_its_numbers_are_summed(numbers, score):
-    assert outcome_of({**numbers, "note": "7"}) == (sum(numbers.values()), "", numbers)
-    assert outcome_of({**numbers, "score": score}) == (score, "", numbers)
+    assert outcome_of({**numbers, "note": "7"})[:3] == (sum(numbers.values()), "", numbers)
+    assert outcome_of({**numbers, "score": score})[:3] == (score, "", numbers)
 
 
 @pytest.mark.parametrize("answer", [{}, {"pred": "4"}, {"score": "1"}, {"a": float("nan")}, {"score": {"a": 1}}])
@@ -171,3 +171,22 @@ def test_reward_knows_the_runs_length_in_validation_and_evaluation(command, ppo_
     command("evaluate", "run=run", "output_dir=compared")
     sample = read_jsonl("compared/samples.jsonl")[0]["run"]
     assert sample["reward"] == sample["reward/terms/step"] == 2
+
+
+def test_log_never_becomes_the_reward_and_a_short_list_is_never_dropped(scores):
+    given = scores(lambda queries: {"rewards": [2, 2], "extra_logs": {"score": [0.25, 0.25]}})
+    assert given.total.tolist() == [2, 2] and given.terms["reward/terms/logged_score"].tolist() == [0.25, 0.25]
+    with pytest.raises(UserError, match="3 scores for 2 completions"):
+        scores(lambda completions: {"a": [1, 1], "b": [1, 1, 1]})
+
+
+def test_first_batch_says_which_numbers_are_summed(scores, caplog):
+    scores(lambda completion: {"reward": 1, "length": 50, "accuracy": "1.0"})
+    assert "so it is reward + length." in caplog.text
+
+
+def test_term_that_never_scores_is_named_at_the_end(model, prompts, caplog):
+    Path("mine.py").write_text("def f(completion): pass")
+    terms = {"idle": {"kind": "function", "function": "mine.py:f"}, "long": {"kind": "length"}}
+    fit(ppo_module(model(), prompts, None, reward={"kind": "sum", "terms": terms}), 1)
+    assert "the reward idle has not scored a single row" in caplog.text and "reward long has not" not in caplog.text

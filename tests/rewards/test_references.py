@@ -67,6 +67,12 @@ def test_any_latex_fraction_is_read_as_its_value(top, bottom, sign, is_boxed):
         ("0.5", r"Halve it, which gives $\boxed{\frac{1}{2}}$.", 1),
         (r"\boxed{(1, 2]}", "[1, 2]", 0),
         ("", "0", 0),
+        ("<answer>42</answer>", 42, 1),
+        ("<think>I try 41</think><answer>42</answer>", 41, 0),
+        (r"<think>maybe \boxed{3}</think>42", 42, 1),
+        ("The answer is 2x+1", "1+2x", 1),
+        ("The answer is (1,2)", "(1, 2)", 1),
+        (r"\boxed{0.00001}", 1e-05, 1),
         (r"\boxed{__import__('os').getpid()}", "1", 0),
     ],
 )
@@ -89,3 +95,10 @@ def test_list_without_any_of_is_joined_and_the_start_says_so(caplog):
 def test_reference_that_nothing_could_match_is_refused(kind, answer):
     with pytest.raises(UserError, match=r"line 1.*Mend or remove the row"):
         score(kind, "1", answer, any_of=True)
+
+
+def test_number_is_read_from_the_answer_and_never_from_a_formula(caplog):
+    caplog.set_level(logging.INFO)
+    assert score("number", r"<think>\boxed{3}</think><answer>42</answer> of 50", "42") == 1
+    assert score("number", r"\boxed{2^{10}}", "10") == score("number", r"\boxed{5\sqrt{2}}", r"\sqrt{2}") == 0
+    assert "For formulas, use reward=math" in caplog.text

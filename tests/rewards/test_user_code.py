@@ -180,3 +180,12 @@ def test_run_in_which_no_row_was_scored_fails_and_so_does_its_resume(command, pp
     assert cause in command("train", *job, fails=True).err.partition("has not scored a single row")[2]
     assert "has not scored" in command("train", "resume=run", "output_dir=run", fails=True).err
     assert not Path("run/model").exists()
+
+
+def test_async_row_that_only_waited_for_others_has_not_failed():
+    async def queues(completion):
+        time.sleep(0.15)
+        await asyncio.sleep(0.01)
+        return 1
+
+    assert score(queues, timeout_s=0.3, score=FAILED) == [1, 1, 1]

@@ -77,7 +77,9 @@ def read_score(value: Any, score_map: Mapping[str, float], row: Row) -> float | 
     """Return the score, or None if the cell is empty. `score_map` has its labels in small letters."""
     if is_blank(value):
         return None
-    if (score := score_map.get(str(value).strip().lower(), as_number(value))) is not None:
+    by_number = {as_number(label): score for label, score in score_map.items()}
+    otherwise = None if (number := as_number(value)) is None else by_number.get(number, number)
+    if (score := score_map.get(str(value).strip().lower(), otherwise)) is not None:
         return score
     if score_map:
         raise row.error(f"the score {value!r} is not in data.score_map ({', '.join(score_map)}). Add it there.")

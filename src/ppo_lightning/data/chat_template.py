@@ -49,7 +49,7 @@ class ChatTemplate:
         if not is_unfinished(messages):
             return self.render(messages, add_generation_prompt=True)
         prompt, begun = self.prompt(messages[:-1]), messages[-1]["content"]
-        if unopened(begun, prompt) == begun and begun.strip() in self.render(messages):
+        if not _OPENING_TAG.match(begun) and begun.strip() in self.render(messages):
             return self.render(messages, continue_final_message=True)
         return prompt + unopened(begun, prompt)
 

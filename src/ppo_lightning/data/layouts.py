@@ -173,9 +173,9 @@ class Layout:
         tools = (self._companion(row, "tools") or self._companion(row, "functions")) if is_chat else None
         return variables | ({"tools": read} if (read := read_tools(tools, row)) else {})
 
-    def is_labelled_false(self, row: Row) -> bool:
-        """Tell whether the row is marked as a bad example, as in unpaired preference data."""
-        return self._has(row, "score") and is_false(lookup(row.fields, self._columns(row)["score"]))
+    def false_label(self, row: Row) -> str | None:
+        """Return the column that marks the row as a bad example, as in unpaired preference data."""
+        return next((x for x in ("label", self.score_column(row)) if x and is_false(lookup(row.fields, x))), None)
 
     def prompt_column(self, row: Row) -> str | None:
         return None if self.template else self._columns(row).get("prompt")
@@ -201,8 +201,8 @@ class Layout:
             record = self._conversation(row, keep_question=True)
         texts = (read_text(x, f"{column}.0", "completion", self.roles, row) for x in self._get(row, "completion"))
         answers = [self._answered(record, text) for text in texts]
-        if self.has_score(row):
-            if not isinstance(scores := self._get(row, "score"), list) or len(scores) != len(answers):
+        if (scores := self._get(row, "score") if self.has_score(row) else self._companion(row, "scores")) is not None:
+            if not isinstance(scores, list) or len(scores) != len(answers):
                 raise row.error(f"{column} lists {len(answers)} answers. Give a list with a score for each, or none.")
             return [x._replace(score=read_score(s, self.score_map, row)) for x, s in zip(answers, scores, strict=True)]
         if len(answers) == 1:

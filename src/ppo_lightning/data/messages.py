@@ -20,6 +20,7 @@ SPEAKERS = {
     "bot": "assistant",
     "model": "assistant",
     "system": "system",
+    "developer": "system",
     "tool": "tool",
     "function": "tool",
     "observation": "tool",

@@ -7,10 +7,10 @@ from typing import TypeVar
 
 from ppo_lightning.config.groups import DataSettings
 from ppo_lightning.data.account import Account
+from ppo_lightning.data.filters import RowFilter
 from ppo_lightning.data.layouts import Layout
 from ppo_lightning.data.readers import read_rows
 from ppo_lightning.data.rows import Incomplete, Row
-from ppo_lightning.data.templates import RowFilter
 from ppo_lightning.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -26,17 +26,19 @@ def filtered(rows: Iterable[Row], expression: str | None, account: Account) -> I
     if expression is None:
         yield from rows
         return
-    kept = 0
+    kept = dropped = 0
     for row, verdict in completed(rows, RowFilter(expression).keeps):
         if verdict is True:
             kept += 1
             yield row
         else:
-            account.read += 1
+            account.read, dropped = account.read + 1, dropped + 1
             reason = verdict.reason if isinstance(verdict, Incomplete) else "a false data.filter"
             account.dropped.add(reason, row.where)
     if account.read and not kept:
         raise UserError(f"{account}\ndata.filter={expression} keeps no row. Mend it.")
+    if kept and not dropped:
+        log.warning("data.filter keeps every row of %s. Any text counts as true, even `no`.", account.source)
 
 
 def selected_rows(data: DataSettings, layout: Layout) -> tuple[list[Row], list[Row]]:

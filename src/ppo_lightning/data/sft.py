@@ -105,6 +105,9 @@ def _reply(history: list[Message], begun: list[Message], reply: Message, formatt
     template, notes = formatter.template, []
     prompt, text = template.prompt(history), template.render([*history, reply])
     content, written = unopened(reply["content"], prompt), text[shared_length(prompt, text) :]
+    if prompt.rstrip().endswith("</think>") and not text.startswith(prompt) and "</think>" in written:
+        written = text[text.rfind("<think>") :]
+        notes.append("reasoning, though the prompt that is sampled from turns it off, as enable_thinking=false does")
     if not survives(content, written) and not survives(reply["content"], written) and restores:
         if (closing := template.after_reply(history)) is None:
             raise Dropped("a reply that the chat template does not write")

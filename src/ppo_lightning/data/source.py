@@ -179,14 +179,14 @@ class DataReader:
 
     def _admitted(self, record: Record) -> tuple[Record, Formatter]:
         """Return a record as the run's rules read it, with the formatter that has its variables."""
-        is_bad = self.reads == "exchange" and self.layout.is_labelled_false(record.row)
+        false_label = self.reads == "exchange" and self.layout.false_label(record.row)
         if self.reading.has_first_rules:
             plain = record.with_only_text()
             has_variables = any(not is_blank(lookup(record.row.fields, x)) for x in ("chat_template_kwargs", "tools"))
-            differs = is_bad or plain != record or has_variables
+            differs = false_label or plain != record or has_variables
             return plain._replace(notes=(BY_FIRST_RULES,)) if differs else record, self.formatter
-        if is_bad:
-            raise Dropped(f"a false {self.layout.score_column(record.row)}")
+        if false_label:
+            raise Dropped(f"a false {false_label}")
         variables, is_chat = self.layout.variables(record.row), self.formatter.is_chat(record.prompt)
         for name in unread_variables(self.formatter.format.chat_template if is_chat else "", variables):
             record = record.noting(f"{name} in chat_template_kwargs, which no chat template reads")

@@ -1,10 +1,8 @@
-"""The user's Jinja over a row: `data.template`, which builds a prompt, and `data.filter`, which chooses rows."""
+"""The user's Jinja templates over a row, such as `data.template`, which builds a prompt."""
 
-import operator
 import os
 import random
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,7 +10,6 @@ from typing import Any
 from jinja2 import StrictUndefined, TemplateSyntaxError, UndefinedError, meta
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from ppo_lightning.data.cells import as_number
 from ppo_lightning.data.rows import MISSING, Incomplete, Row, is_blank, lookup
 from ppo_lightning.errors import UserError
 
@@ -22,7 +19,9 @@ def text_or_file(setting: str, key: str) -> str:
     if os.path.isfile(setting):  # noqa: PTH113 - Path.is_file raises on text that is too long to be a path
         return Path(setting).read_text(encoding="utf-8-sig").removesuffix("\n")
     if "{{" not in setting and "{%" not in setting:
-        raise UserError(f"{key}={setting} is not a file, and uses no field. Write one as {{{{ name }}}}.")
+        raise UserError(
+            f"{key}={setting} is not a file, and uses no field. Give a file, or write one as {{{{ name }}}}."
+        )
     return setting
 
 
@@ -73,48 +72,3 @@ def _not_null(value: Any) -> Any:
     if is_blank(value) and not isinstance(value, str):
         raise UndefinedError("a field that it writes is null")
     return value
-
-
-class RowFilter:
-    def __init__(self, expression: str) -> None:
-        self.text = re.sub(r"(?s)\A\s*\{\{(.*)\}\}\s*\Z", r"\1", expression)
-        environment = ImmutableSandboxedEnvironment(undefined=StrictUndefined)
-        try:
-            self._expression = environment.compile_expression(self.text, undefined_to_none=False)
-            self.fields = meta.find_undeclared_variables(environment.parse(f"{{{{ {self.text} }}}}"))
-        except TemplateSyntaxError as error:
-            raise UserError(f"data.filter: {error.message}. Write a Jinja expression, such as score >= 3.") from None
-
-    def keeps(self, row: Row) -> bool:
-        values = {name: value for name in self.fields if (value := lookup(row.fields, name)) is not MISSING}
-        cells = {name: _NumberCell(x) for name, x in values.items() if isinstance(x, str) and as_number(x) is not None}
-        try:
-            with repeatable(self.text, row.fields):
-                return bool(self._expression(values | cells))
-        except Exception as error:
-            problem = row.error(f"data.filter failed: {error}. The row has: {', '.join(row.fields)}.")
-            if isinstance(error, UndefinedError) or any(map(is_blank, values.values())):
-                raise Incomplete(str(problem), "no value for a field of data.filter") from None
-            raise problem from None
-
-
-def _as_text_or_number(operation: Callable[[Any, Any], Any]) -> Any:
-    def method(cell: str, other: Any) -> Any:
-        is_numeric = isinstance(other, int | float | _NumberCell)
-        return operation(as_number(cell), as_number(other)) if is_numeric else operation(str(cell), other)
-
-    return method
-
-
-class _NumberCell(str):
-    """Text that spells a number or a truth value, and acts as one, so that a filter reads CSV as it does JSON."""
-
-    __eq__, __ne__ = _as_text_or_number(operator.eq), _as_text_or_number(operator.ne)
-    __lt__, __le__ = _as_text_or_number(operator.lt), _as_text_or_number(operator.le)
-    __gt__, __ge__ = _as_text_or_number(operator.gt), _as_text_or_number(operator.ge)
-    __add__, __sub__ = _as_text_or_number(operator.add), _as_text_or_number(operator.sub)
-    __mul__, __truediv__ = _as_text_or_number(operator.mul), _as_text_or_number(operator.truediv)
-    __mod__, __hash__ = _as_text_or_number(operator.mod), str.__hash__
-
-    def __bool__(self) -> bool:
-        return bool(as_number(self))

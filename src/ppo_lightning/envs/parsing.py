@@ -1,5 +1,6 @@
 """Finding the tool calls in a turn, with transformers' response parsing."""
 
+import re
 from contextlib import suppress
 from typing import Any
 
@@ -60,11 +61,13 @@ class CallParser:
         question, call = [message("user", "?")], {"id": "call00001"} | call_of("echo", {"text": "a b"})
         prompt = template.prompt(question)
         whole = template.render([*question, message("assistant", "") | {"tool_calls": [call]}])
-        turn = formatter.before_turn_end(whole[shared_length(prompt, whole) :])
+        # `<think>` in the one and `<tool_call>` in the other begin alike.
+        opened = re.sub(r"<[^<>]*\Z", "", whole[: shared_length(prompt, whole)])
+        turn = formatter.before_turn_end(whole[len(opened) :])
         for candidate in filter(None, [getattr(self.tokenizer, "response_template", None), *USUAL_TEMPLATES]):
             self.template = candidate
             with suppress(BadCall):
-                calls = self.message_of(turn, whole[: shared_length(prompt, whole)], _PROBE_TOOLS).get("tool_calls", ())
+                calls = self.message_of(turn, opened, _PROBE_TOOLS).get("tool_calls", ())
                 if [own["function"] for own in calls] == [call["function"]]:
                     return
         raise UserError(

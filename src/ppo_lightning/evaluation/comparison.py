@@ -115,7 +115,7 @@ def compare_models(
     policy = load_policy(start, placement)
     start_side = side_of(policy)
     if reward:
-        reward.failures.require_a_score()
+        reward.require_a_score()
     kl = run_logprobs - _logprobs(policy, run_side.episodes, temperature)
     return Comparison(rows, config.samples, start_side, run_side, kl.tolist())
 

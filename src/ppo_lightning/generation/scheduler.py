@@ -68,8 +68,12 @@ def _decode_batch(method: Method, waiting: deque[Job], slots: int, waiter: Waite
             if not admits:
                 batch.shrink()
             if rows := len(batch.running):
-                usual = 1 if batch.device.type == "cpu" else LOOK_SOONER if rows_have_ended else LOOK_EVERY
-                batch.advance(LOOK_SOONER if admits or has_follow_ups else usual)
+                if has_follow_ups:
+                    _advance_between_turns(batch)
+                elif admits or (rows_have_ended and batch.device.type != "cpu"):
+                    batch.advance(LOOK_SOONER)
+                else:
+                    batch.advance(1 if batch.device.type == "cpu" else LOOK_EVERY)
                 rows_have_ended = not admits and len(batch.running) < rows
             if batch.paused:
                 waiter.wait(batch.paused, is_idle=not batch.running and not (admits and not all(batch.jobs)))
@@ -77,3 +81,10 @@ def _decode_batch(method: Method, waiting: deque[Job], slots: int, waiter: Waite
             if admits:
                 batch.admit(waiting)
         yield
+
+
+def _advance_between_turns(batch: Batch) -> None:
+    """Take a few steps, so that the rows whose turns end in them go on together. A CPU stops once none is left."""
+    for steps in [1] * LOOK_SOONER if batch.device.type == "cpu" else [LOOK_SOONER]:
+        if batch.running:
+            batch.advance(steps)

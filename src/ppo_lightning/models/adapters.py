@@ -83,7 +83,15 @@ def merged(adapted: PeftModel) -> PreTrainedModel:
     """Add the adapter into its base's weights, in place. Tied embeddings are parted if it changes either side."""
     model = adapted.get_base_model()
     sides = model.get_output_embeddings(), model.get_input_embeddings()
-    if sides[0] is not None and any(isinstance(x, BaseTunerLayer | AuxiliaryTrainingWrapper) for x in sides):
+    # peft itself keeps tokens that it trains alike on both sides.
+    is_token_wise = getattr(adapted.active_peft_config, "trainable_token_indices", None) and not isinstance(
+        sides[0], BaseTunerLayer
+    )
+    if (
+        sides[0] is not None
+        and not is_token_wise
+        and any(isinstance(x, BaseTunerLayer | AuxiliaryTrainingWrapper) for x in sides)
+    ):
         head, embeddings = (getattr(x, "base_layer", getattr(x, "original_module", x)) for x in sides)
         if head.weight is embeddings.weight:
             head.weight = deepcopy(head.weight)

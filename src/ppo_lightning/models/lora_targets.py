@@ -51,11 +51,14 @@ class Targets(NamedTuple):
     def check(self, settings: LoraSettings) -> None:
         if settings.experts and not self.experts:
             raise UserError("adapter.experts=true, but this model has no experts apart from its layers. Remove it.")
+        if settings.experts is False and self.chosen(settings).experts:
+            raise UserError("adapter.target_modules names experts, and adapter.experts=false. Remove one of them.")
         for target in () if settings.target_modules is None else settings.target_modules or ["nothing"]:
             if not any(is_called(name, [target]) for name in (*self.layers, *self.experts)):
                 present = _kinds(self.layers) + _kinds(self.experts, parts=2)
                 raise UserError(
-                    f"adapter.target_modules names {target}, so there is nothing to train. Use: {', '.join(present)}."
+                    f"adapter.target_modules names {target}, which this model's blocks do not have. "
+                    f"Use: {', '.join(present)}."
                 )
 
 

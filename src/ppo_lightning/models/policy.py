@@ -50,7 +50,7 @@ class Policy(nn.Module):
         self.backbone, self.head = Backbone(self.lm, placement), Head(self.lm, placement)
         self.eos_ids, self.context = source.eos_ids(), source.sampling_context()
         self.has_adapter_embeddings = source.adapter_embeddings() is not None
-        self.width: int = self.head.layer.in_features
+        self.width: int = self.head.layer.weight.shape[1]
         self.fast_paths: FastPaths = dict(self.lm.fast_paths)
         self.fast_paths["fused_lora"] = fuse_lora(model) if placement.kernels else TURNED_OFF
         if isinstance(model, PeftModel) and model.active_peft_config.is_prompt_learning:

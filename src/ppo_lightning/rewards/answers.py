@@ -32,16 +32,18 @@ class Outcome(NamedTuple):
     """The other numbers of a dict, which are logged."""
     spans: Sequence[Span] = ()
     """They add up to the score."""
+    is_sum: bool = False
+    """Whether the score is the sum of `parts`."""
 
 
 def by_row(answer: Any, rows: int, name: str) -> list[Any]:
     """Return the answer for each row of a batch, from a list of them or from a dict of lists."""
     if isinstance(answer, Mapping) and any(map(_is_list, answer.values())):
-        entries = {**answer, **(answer.get("extra_logs") or {})}
-        columns = {
-            key: by_row(value, rows, name) if key in REWARD_KEYS else _spread(value, rows)
-            for key, value in entries.items()
-        }
+        logs = {f"logged_{x}" if x in REWARD_KEYS else x: own for x, own in (answer.get("extra_logs") or {}).items()}
+        columns = {key: _spread(value, rows) for key, value in logs.items()}
+        for key, value in answer.items():
+            is_for_rows = key in REWARD_KEYS or (_is_list(value) and len(value := list(value)) > 1)
+            columns[key] = by_row(value, rows, name) if is_for_rows else _spread(value, rows)
         return [{key: column[row] for key, column in columns.items()} for row in range(rows)]
     values = list(answer) if _is_list(answer) else []
     if len(values) != rows:
@@ -65,7 +67,7 @@ def outcome_of(answer: Any) -> Outcome | None:
         parts = {name: number for name, number in numbers.items() if name != key and _is_finite(number)}
         return outcome and outcome._replace(parts=parts)
     total = sum(numbers.values())
-    return Outcome(total, parts=numbers) if numbers and _is_finite(total) else None
+    return Outcome(total, parts=numbers, is_sum=True) if numbers and _is_finite(total) else None
 
 
 def misplaced(span: Span, record: Record) -> str | None:

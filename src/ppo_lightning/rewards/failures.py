@@ -80,11 +80,16 @@ class FailureLog:
     def __init__(self) -> None:
         self.has_scored = False
         """Whether any row has got a score from the reward itself."""
+        self.scoring_terms: set[int] = set()
+        """The numbers of those that have scored a row in this process."""
         self._first_failure, self._wholly_failed = "", 0
 
     def count(self, terms: list[list[Outcome]]) -> int:
         every = [outcome for outcomes in terms for outcome in outcomes]
-        self.has_scored |= any(not outcome.failure and not math.isnan(outcome.score) for outcome in every)
+        self.scoring_terms |= {
+            n for n, own in enumerate(terms) if any(not (x.failure or math.isnan(x.score)) for x in own)
+        }
+        self.has_scored |= bool(self.scoring_terms)
         failures = [outcome.failure for outcome in every if outcome.failure]
         if failures and not self._first_failure:
             log.warning("Warning: %s\nSuch rows get reward_errors.score, and count as reward/failed.", failures[0])

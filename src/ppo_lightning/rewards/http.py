@@ -17,7 +17,7 @@ from ppo_lightning.rewards.conventions import OPENRLHF, Sample
 from ppo_lightning.rewards.function import reference_note
 from ppo_lightning.rewards.term import Misfit, RewardTerm, column_value
 
-PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
 """Those after which another try may succeed."""
 FIELDS = {"query": "queries", "prompts": "prompts", "labels": "labels"}
 """Each field of a request, with the argument of an OpenRLHF function that it holds."""
@@ -30,7 +30,7 @@ class Http(RewardTerm[HttpReward]):
         retry = Retry(
             settings.retries,
             allowed_methods=["POST"],
-            status_forcelist=PASSING_STATUSES,
+            status_forcelist=TRANSIENT_STATUSES,
             backoff_factor=FIRST_PAUSE_SECONDS,
             backoff_max=LONGEST_PAUSE_SECONDS,
             raise_on_status=False,
@@ -52,6 +52,8 @@ class Http(RewardTerm[HttpReward]):
     def __call__(self, records: Sequence[Record]) -> list[Any]:
         samples = [Sample(record, self.run, self._column) for record in records]
         answer = self._post({field: list(map(OPENRLHF.arguments[name], samples)) for field, name in FIELDS.items()})
+        if isinstance(answer, dict) and answer.get("error") and "rewards" not in answer:
+            raise UserError(f"{self.settings.url} answered with the error {answer['error']!r:.200}. Check the server.")
         if not isinstance(answer, dict) or "rewards" not in answer:
             raise Misfit(f'{self.settings.url} does not answer like {{"rewards": [0.5, 1.0]}}. Check reward.url.')
         # For a batch of one, OpenRLHF's server may give the number alone.
@@ -67,8 +69,11 @@ class Http(RewardTerm[HttpReward]):
                 f"{url} gave no reply ({type(error).__name__}). Check that the server runs, or raise reward.timeout."
             ) from None
         if response.status_code != requests.codes.ok:
+            key = str(self._session.headers.get("Authorization", "")).removeprefix("Bearer ")
+            detail = response.text.replace(key, "<key>") if key else response.text
             raise UserError(
-                f"{url} answered {response.status_code} {response.reason}. Check the server and reward.url."
+                f"{url} answered {response.status_code} {response.reason}: {detail!r:.200}. "
+                "Check the server and reward.url."
             )
         try:
             return response.json()

@@ -13,6 +13,12 @@ _FRACTION = re.compile(
 )
 
 
+def answer_part(completion: str) -> str:
+    """Return what follows a reasoning model's thoughts and, if that has an `<answer>` section, its content."""
+    text = completion.rpartition("</think>")[2]
+    return text.rpartition("<answer>")[2].partition("</answer>")[0] if "<answer>" in text else text
+
+
 def last_boxed(text: str) -> str | None:
     """Return the content of the last box that is closed and not empty."""
     end = len(text)

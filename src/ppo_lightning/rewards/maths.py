@@ -3,19 +3,21 @@
 import logging
 import re
 import threading
+from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 
 from ppo_lightning.config.rewards import MathReward
 from ppo_lightning.errors import require_extra
 from ppo_lightning.models.loading import Placement
-from ppo_lightning.rewards.latex import last_boxed
+from ppo_lightning.rewards.latex import answer_part, last_boxed
 from ppo_lightning.rewards.references import ReferenceTerm
 
 SECONDS_AN_ANSWER = 5
 """An answer that takes longer to read or to compare, such as a tower of powers, is wrong."""
 
 _DELIMITED = re.compile(r"(?<!\\)\$[^$]+\$|\\[(\[]")
+_FORMULA = re.compile(r"[\\^]|[0-9][a-z]|\(.*,.*\)")
 _PROSE = re.compile(r"(?<![\\{A-Za-z])[A-Za-z]{2,}\b(?!\})|\n|:\s")
 
 
@@ -34,12 +36,14 @@ class Math(ReferenceTerm[MathReward]):
     def compare(self, completion: str, reference: str) -> float:
         from math_verify import verify
 
-        wanted, given = _parsed(_boxed(_reference_latex(reference))), _parsed(_marked_answer(completion))
+        wanted, given = _parsed(_boxed(_reference_latex(reference))), _parsed(_marked_answer(answer_part(completion)))
         return verify(wanted, given, timeout_seconds=_time_limit())
 
 
 def _reference_latex(reference: str) -> str:
     """A reference is a bare answer, or a worked solution that boxes it or, as GSM8K does, has it after `####`."""
+    if re.fullmatch(r"-?[0-9](\.[0-9]+)?e[-+][0-9]{1,2}", reference):  # As Python writes a small number.
+        return f"{Decimal(reference):f}"
     return last_boxed(reference) or reference.rpartition("####")[2].strip()
 
 
@@ -50,7 +54,7 @@ def _marked_answer(completion: str) -> str:
     if _DELIMITED.search(completion):
         return completion
     formulas = [piece.strip(" .,;*") for piece in _PROSE.split(completion) if re.search(r"[0-9\\]", piece)]
-    is_latex = formulas and ("\\" in formulas[-1] or not _PROSE.search(completion.strip()))
+    is_latex = formulas and (_FORMULA.search(formulas[-1]) or not _PROSE.search(completion.strip()))
     return _boxed(formulas[-1]) if is_latex else completion
 
 

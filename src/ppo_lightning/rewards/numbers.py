@@ -3,10 +3,13 @@
 import math
 import re
 import unicodedata
+from collections.abc import Sequence
 
 from ppo_lightning.config.rewards import NumberReward
-from ppo_lightning.rewards.latex import last_boxed, plain_fractions
+from ppo_lightning.data.layouts import Record
+from ppo_lightning.rewards.latex import answer_part, last_boxed, plain_fractions
 from ppo_lightning.rewards.references import ReferenceTerm
+from ppo_lightning.rewards.term import column_text
 
 ROUNDING = 1e-4
 
@@ -32,15 +35,28 @@ class Number(ReferenceTerm[NumberReward]):
     def can_read(self, reference: str) -> bool:
         return final_number(reference) is not None
 
+    def prepare(self, prompts: Sequence[Record]) -> list[str]:
+        references = (column_text(record, self.settings.column) for record in prompts)
+        formula = next(
+            (x for x in (last_boxed(x) or x.rpartition("####")[2] for x in references) if _is_formula(x)), None
+        )
+        note = f"reads only a formula's last number, as in the answer {formula!r:.60}. For formulas, use reward=math."
+        return super().prepare(prompts) + [note] * bool(formula)
+
     def compare(self, completion: str, reference: str) -> float:
-        given, wanted = final_number(completion), final_number(reference)
-        if given is None or wanted is None:
+        answer = answer_part(completion)
+        given, wanted = final_number(answer), final_number(reference)
+        if given is None or wanted is None or _is_formula(last_boxed(answer) or ""):
             return 0.0
         error = abs(given - wanted) / (abs(wanted) or 1)
         tolerance = self.settings.tolerance
         if tolerance is None:
             tolerance = 0.0 if given.is_integer() and wanted.is_integer() else ROUNDING
         return 1.0 if error <= tolerance else self.settings.partial * 0.5 / (1 + error)
+
+
+def _is_formula(text: str) -> bool:
+    return bool(re.search(r"\\(sqrt|pi|times|cdot)\b|\\sqrt|[0-9]\^\{?-?[0-9]", text))
 
 
 def final_number(text: str) -> float | None:

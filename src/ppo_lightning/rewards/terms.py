@@ -84,6 +84,7 @@ class WeightedTerm:
     name: str
     reward: RewardTerm[Any]
     weight: float = 1.0
+    has_summed: bool = False
 
     @classmethod
     def build(
@@ -161,6 +162,7 @@ class RewardTerms:
             where = records[int(unjudged.int().argmax())].row.where
             log.warning("%s: every reward gave None. Such rows get 0, and count as reward/unjudged.", where)
             self._has_warned = True
+        self._note_sums(outcomes)
         is_empty = torch.tensor([not record.written.strip() for record in records])
         standardised = [(scores - term.reward.mean) / term.reward.std for term, scores in scored]
         return Scores(
@@ -174,6 +176,19 @@ class RewardTerms:
                 for row in range(len(records))
             ],
         )
+
+    def require_a_score(self) -> None:
+        """Refuse a run in which nothing was scored, and name a term that never had a part in it."""
+        self.failures.require_a_score()
+        for number, term in enumerate(self.terms):
+            if self.failures.scoring_terms and number not in self.failures.scoring_terms:
+                log.warning("Warning: the reward %s has not scored a single row, and has had no effect.", term.name)
+
+    def _note_sums(self, outcomes: list[list[Outcome]]) -> None:
+        for term, own in zip(self.terms, outcomes, strict=True):
+            if not term.has_summed and (summed := next((x.parts for x in own if x.is_sum), None)):
+                log.info("The reward %s gives a dict without `score`, so it is %s.", term.name, " + ".join(summed))
+                term.has_summed = True
 
     def _weighted_spans(self, outcomes: list[Outcome]) -> list[Span]:
         is_mean = self.combination and self.combination.kind == "mean"

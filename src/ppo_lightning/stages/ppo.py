@@ -170,7 +170,7 @@ class PPOModule(Stage[PPOConfig]):
 
     def on_fit_end(self) -> None:
         if self.global_step:
-            self.reward.failures.require_a_score()
+            self.reward.require_a_score()
 
     def on_validation_start(self) -> None:
         super().on_validation_start()

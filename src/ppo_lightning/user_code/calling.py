@@ -16,6 +16,7 @@ from ppo_lightning.user_code.time_limit import TimedOut, time_limit
 Arguments = Mapping[str, Any]
 
 FAULTS = (Exception, SystemExit, TimedOut, asyncio.CancelledError)
+MOST_HANGING_IN_A_ROW = 3
 UNCOPIED = ("environment", "environments")
 """Arguments that are the user's own objects, which may hold what cannot be copied."""
 _NOT_THE_USERS = ("ppo_lightning.", "importlib", "_frozen", "asyncio", "concurrent", "contextlib", "selectors")
@@ -80,7 +81,13 @@ class UserFunction:
         # A call that blocks the loop escapes its own limit, but not that of all calls one after another.
         with contextlib.chdir(self.folder or Path.cwd()):
             answers = self._guarded(every_one, timeout_s and timeout_s * (len(calls) + 1))
-        return [answers] * len(calls) if isinstance(answers, Failure) else answers
+        answers, hung = [answers] * len(calls) if isinstance(answers, Failure) else answers, 0
+        # A call may have spent its time behind the others, as at a semaphore. Only one that is late alone has failed.
+        for row, arguments in enumerate(calls):
+            if isinstance(answers[row], Failure) and answers[row].is_timeout and hung < MOST_HANGING_IN_A_ROW:
+                answers[row] = self.call(arguments, timeout_s)
+                hung = hung + 1 if isinstance(answers[row], Failure) and answers[row].is_timeout else 0
+        return list(answers)
 
     @staticmethod
     def _guarded(start: Callable[[], Any], timeout_s: float | None) -> Any:

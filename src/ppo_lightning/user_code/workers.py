@@ -10,13 +10,13 @@ from collections.abc import Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from functools import cache
-from threading import Thread
+from threading import Thread, Timer
 from typing import Any
 
 from ppo_lightning.user_code.calling import Arguments, Failure, UserFunction
 from ppo_lightning.user_code.loading import load_function
 
-DIED = Failure("ended its worker's process")
+DIED = Failure("ended its worker's process, or ran on past its time limit")
 
 
 class Workers:
@@ -69,7 +69,15 @@ def _exit_with_parent() -> None:
 
 
 def _call(reference: str, arguments: Arguments, timeout_s: float | None) -> Any:
-    return _loaded(reference).call(arguments, timeout_s)
+    function = _loaded(reference)
+    if timeout_s is None:
+        return function.call(arguments, None)
+    # Code that catches every interruption can only be ended with its process.
+    (last_resort := Timer(2 * timeout_s + 1, os._exit, [1])).start()
+    try:
+        return function.call(arguments, timeout_s)
+    finally:
+        last_resort.cancel()
 
 
 @cache
