@@ -58,9 +58,8 @@ def test_pages_commands_succeed(command, model, page, monkeypatch):
     Path("films.csv").write_text("title\nThe Long Winter\n")
     Path("secrets.csv").write_text("secret\n" + "".join(f"{number}\n" for number in range(9)))
     Path("sums.csv").write_text("prompt,answer\n" + "".join(f"{number}+1=,{number + 1}\n" for number in range(9)))
-    for name, source in re.findall(
-        "```python\n# (\\w+.py)\n(.*?)```", (ROOT / "docs/environments.md").read_text(), re.DOTALL
-    ):
+    environments = (ROOT / "docs/environments.md").read_text()
+    for name, source in re.findall(r"```python\n# (\w+.py)\n(.*?)```", environments, re.DOTALL):
         Path(name).write_text(source)
     Path("my_reward.py").write_text(code_block("README.md", "python") + code_block("docs/rewards.md", "python"))
     Path("my_conf/reward").mkdir(parents=True)
