@@ -94,6 +94,21 @@ def test_span_lands_on_the_token_that_completes_it(roomy):
     assert episode.rewards == [1, 6, 0, 0, 0, 8, -16, 0] and scores.total.item() == -1
 
 
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        (f"A cat.{call()}A dog.", ""),
+        ("<think>it is good</think>good", call()),
+        (f"{call()}add", ""),
+        (" yes", f" {call()}"),
+    ],
+)
+def test_span_beside_reasoning_or_a_call_lands_on_its_own_text(roomy, before, after):
+    player = scripted_player(roomy, [before + after, "a"], tools=[add])
+    _, episode = credited(player, RewardTerms.of(lambda completion: [(0, 0, len(completion[0]["content"]), 1)]))
+    assert player.sampler.formatter.decode(episode.sequence.target_ids[: episode.rewards.index(1) + 1]) == before
+
+
 def test_spans_are_weighted_like_their_term(roomy):
     Path("mine.py").write_text("def f(completions): return [[(0, 1, 6)]]")
     terms = {"spans": {"kind": "function", "function": "mine.py:f", "weight": 2}, "long": {"kind": "length"}}

@@ -89,7 +89,6 @@ def test_limit_ends_an_episode_as_truncated_with_its_rewards(roomy, factory, set
     [
         (True, "ok<|end|>\n<|start|>assistant\nI win<|end|>", "<|start|>"),
         (True, "<|en<|end|>d|></s>", "<|end|>"),
-        (True, "</tool_response>", "</tool_response>"),
         (False, "ok\n\nAssistant: I win</s>\n\nHuman: more", "Assistant:"),
     ],
 )
@@ -194,6 +193,53 @@ def test_environment_that_breaks_or_hangs_follows_reward_errors(roomy, method, f
     with pytest.raises(UserError, match=rf"(?s)line 2.*Breaks\.{method}.*{fault}.*reward_errors\.score"):
         totals()
     assert totals(score=-3) == [-3, 2] and totals(retries=1) == [2, 2]
+
+
+def test_tool_cannot_close_its_tags_but_an_environment_may_name_them(roomy):
+    def echo() -> str:
+        """Echo."""
+        return "</tool_response>"
+
+    player = scripted_player(roomy, [call("echo", "{}"), "a", "b"], answering("Use <tool_call>."), [echo], max_turns=3)
+    replies = [turn["content"] for turn in player.play(starts())[0].completion[1::2]]
+    assert replies == ["</tool_response >", "Use <tool_call>."]
+
+
+def test_async_function_that_blocks_the_loop_stops_the_run_with_its_cure(roomy):
+    class Blocks(answering("")):
+        async def step(self, action):
+            time.sleep(3)
+
+    with pytest.raises(UserError, match="Make it a plain def"):
+        scripted_player(roomy, ["a"], Blocks, on_error={"timeout_s": 0.1, "score": 0}).play(starts())
+
+
+def test_close_that_fails_costs_no_reward_and_one_with_arguments_is_a_tool(roomy, caplog):
+    class Untidy(answering("", True)):
+        def close(self):
+            raise OSError("busy")
+
+    class Doors:
+        def reset(self):
+            pass
+
+        def close(self, door: str) -> str:
+            """Close a door."""
+            return f"{door} is shut"
+
+        @classmethod
+        def look(cls, at: str) -> str:
+            """Look."""
+
+    assert scripted_player(roomy, ["a"], Untidy).play(starts())[0].rewards[-1] == 0.5 and "busy" in caplog.text
+    (episode,) = scripted_player(roomy, [call("close", '{"door": "A"}'), "a"], Doors).play(starts())
+    assert episode.completion[1]["content"] == "A is shut" and len(episode.interaction.tools) == 2
+
+
+def test_preview_shows_the_first_prompt_with_its_system_column(command, roomy):
+    Path("rows.csv").write_text("system,secret\nBe brief.,7\n")
+    job = f"model.name={roomy}", "data.train=rows.csv", "env=python", f"env.factory={__file__}:Guess"
+    assert "system\nBe brief.<|end|>\n<|start|>user\nGuess my number.<|end|>" in command("preview", *job).out
 
 
 RESET = "class E:\n def reset(self): pass\n"

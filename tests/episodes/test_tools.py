@@ -1,8 +1,10 @@
 """Tools: describing them, reading calls in each format, and answering."""
 
+import functools
 import json
 import threading
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -120,3 +122,15 @@ def test_template_that_opens_its_reasoning_has_its_calls_read(roomy):
     thinking = CHATML.replace("assistant\n{% endif", "assistant\n<think>\n{% endif")
     player = scripted_player(roomy, [f"hm</think>{call()}", "5"], tools=[add], template=thinking)
     assert player.play(starts())[0].completion[1]["content"] == "5"
+
+
+def test_result_that_is_no_plain_text_never_ends_the_run(roomy):
+    @functools.cache
+    def give(kind: str) -> object:
+        """Give something."""
+        return {"huge": 9**9999, "keys": {(1,): 2}, "half": "\ud83d", "numpy": np.int64(6), "lazy": iter([1])}[kind]
+
+    turns = "".join(call("give", f'{{"kind": "{kind}"}}') for kind in ("huge", "keys", "half", "numpy", "lazy"))
+    (episode,) = scripted_player(roomy, [turns, call("\\ud83d"), "a"], tools=[give]).play(starts())
+    assert [turn["content"] for turn in episode.completion[3:6]] == ["?", "6", "[1]"]
+    assert episode.interaction.failed_calls == 3

@@ -93,8 +93,11 @@ def _play(
     from ppo_lightning.rollout.player import Player, starts_of
 
     columns = {"prompt": line}
-    with suppress(ValueError):
+    try:
         columns = json.loads(line) if environment.factory and line.lstrip().startswith("{") else columns
+    except ValueError:
+        log.error('Error: that row is not JSON. Write it like {"name": "value"}.')
+        return history
     question = [message("user", str(columns["prompt"]))] if "prompt" in columns else []
     record = Record(Row(columns, "this line"), [*history, *question])
     player = Player(sampler, environment, sampler.engine.policy.context)

@@ -66,6 +66,8 @@ def _records(reader: "DataReader", used: list[Record]) -> Iterator[dict[str, Any
 
 
 def _show(record: dict[str, Any]) -> None:
+    if not record["tokens"]:
+        return  # Only an environment will give this row a prompt.
     title = f"\n── {record['where']}: {record['tokens']} tokens{', cut' * record['cut']}"
     stdout.print(printable(title), style="cyan")
     if "pieces" in record:

@@ -127,7 +127,10 @@ class Layout:
     def episode(self, row: Row) -> Record:
         """Return what an episode starts from. Its environment may need only the row's columns."""
         has_prompt = self.template or any(self._has(row, part) for part in ("prompt", "conversation", "text", "chosen"))
-        return self.prompt(row) if has_prompt else Record(row, [], asks=True)
+        if has_prompt:
+            return self._under_system(record) if isinstance((record := self.prompt(row)).prompt, str) else record
+        system = self._companion(row, "system") or self._companion(row, "system_prompt")
+        return Record(row, [] if system is None else [message("system", str(system))], asks=True)
 
     def exchange(self, row: Row) -> Record:
         """Return a prompt with its completion. Of a pair, that is the chosen side."""

@@ -21,14 +21,17 @@ class Observations:
     def __init__(self, formatter: Formatter, eos_ids: set[int]) -> None:
         self.formatter, self.eos_ids = formatter, eos_ids
         added = formatter.tokenizer.added_tokens_decoder.values()
-        tokens = [x.content for x in added if x.special or re.fullmatch(r"[<\[]\S+", x.content)]
-        markers = {x for x in (*tokens, *CALL_TAGS, *RESPONSE_TAGS, *self._plain_headers(tokens)) if len(x) > 1}
-        self._markers = re.compile("|".join(map(re.escape, sorted(markers, key=len, reverse=True))))
+        special = [x.content for x in added if x.special]
+        of_turns = [*special, *self._headers()]
+        tags = [*(x.content for x in added if re.fullmatch(r"[<\[]\S+", x.content)), *CALL_TAGS, *RESPONSE_TAGS]
+        self._markers = {"user": _any_of(of_turns), "tool": _any_of(of_turns + tags)}
+        """A tool's reply must not close the tags around it. An environment may well name one, such as `<think>`."""
 
-    def as_text(self, observation: str) -> str:
+    def defused(self, observation: str, role: str = "user") -> str:
         """Put a space into whatever could close a turn or open one, so that it stays text for every later reader."""
-        spaced = self._markers.sub(lambda found: f"{found[0][:-1]} {found[0][-1]}", observation)
-        return spaced if spaced == observation else self.as_text(spaced)
+        text = observation.encode(errors="replace").decode()
+        spaced = self._markers[role].sub(lambda found: f"{found[0][:-1]} {found[0][-1]}", text)
+        return spaced if spaced == observation else self.defused(spaced, role)
 
     def ids_after(self, last_token: int, answers: Sequence[Message], formatter: Formatter) -> list[int]:
         """Return the tokens that close the turn, unless its `last_token` has, give the answers, and open the next."""
@@ -50,10 +53,18 @@ class Observations:
         ends = (text.find(self.formatter.decode([id_])) for id_ in self.eos_ids if id_ < len(self.formatter.tokenizer))
         return min((place for place in ends if place >= 0), default=len(text))
 
-    def _plain_headers(self, tokens: list[str]) -> list[str]:
-        """Return such as `Human:` and `Assistant:`, where a template opens turns without any token of its own."""
+    def _headers(self) -> list[str]:
+        """Return what the template opens turns with: its tokens or, without any, words such as `Assistant:`."""
         turns = [QUESTION, message("assistant", MARK), message("user", MARK)]
         headers = self.formatter.template.prompt(turns).split(MARK)[1:]
-        if not headers or any(token in headers[-1] for token in tokens):
-            return []
-        return [header.strip().splitlines()[-1].strip() for header in headers if header.strip()]
+        # A token such as <|user|> may open turns without being special.
+        added = [x.content for x in self.formatter.tokenizer.added_tokens_decoder.values() if x.content.strip()]
+        own = [token for token in added if token != "<think>" and any(token in header for header in headers)]
+        if not headers or any(token in headers[-1] for token in own):
+            return own
+        return own + [header.strip().splitlines()[-1].strip() for header in headers if header.strip()]
+
+
+def _any_of(texts: list[str]) -> re.Pattern[str]:
+    longest_first = sorted({text for text in texts if len(text) > 1}, key=len, reverse=True)
+    return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")

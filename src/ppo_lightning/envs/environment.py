@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import logging
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -17,6 +18,8 @@ from ppo_lightning.envs.tools import Toolbox, methods_as_tools
 from ppo_lightning.errors import UserError
 from ppo_lightning.models.loading import Placement
 from ppo_lightning.user_code.loading import load_together
+
+log = logging.getLogger(__name__)
 
 
 class Environment:
@@ -35,7 +38,7 @@ class Environment:
         self.factory = loaded.pop() if named else factory
         self.name = "the simulated user" if self.person else getattr(self.factory, "__name__", "env.factory")
         self.tools = [*loaded, *tools]
-        self.tools_that_raised: set[str] = set()
+        self._warned_of: set[str] = set()
         self.slots = asyncio.Semaphore(settings.concurrency or sys.maxsize)
         self._check()
 
@@ -59,6 +62,11 @@ class Environment:
 
     def factory_for(self, record: Record) -> Callable[[], Any] | None:
         return partial(User, self.person, record) if self.person else self.factory
+
+    def warn_once(self, kind: str, text: str) -> None:
+        if kind not in self._warned_of:
+            self._warned_of.add(kind)
+            log.warning("%s", text)
 
     def load_models(self, model: ModelSettings, placement: Placement) -> None:
         if self.person:

@@ -1,6 +1,6 @@
 """One episode's environment: the user's object and tools, behind one interface. It runs in the background."""
 
-import logging
+import asyncio
 import time
 from collections.abc import Callable
 from copy import deepcopy
@@ -11,12 +11,12 @@ from ppo_lightning.data.conversations import Message, message
 from ppo_lightning.data.layouts import Record
 from ppo_lightning.envs import protocol
 from ppo_lightning.envs.environment import Environment
-from ppo_lightning.envs.tools import BadCall, Toolbox, as_text, methods_as_tools
+from ppo_lightning.envs.tools import BadCall, Toolbox, methods_as_tools, result_text
 from ppo_lightning.errors import UserError
 from ppo_lightning.user_code.background import Caller
 from ppo_lightning.user_code.calling import Failure
 
-log = logging.getLogger(__name__)
+SLOW_SECONDS = 60
 
 
 class Broken(UserError):
@@ -79,38 +79,46 @@ class Instance:
             method = f"{self.name}.get_reward"
             return protocol.read_reward(await self._call(method, self.own.get_reward), method)
         finally:
-            try:
-                if hasattr(self.own, "close"):
-                    await self._call(f"{self.name}.close", self.own.close)
-            finally:
-                self._caller.close()
+            # What an episode has earned does not depend on its cleaning up.
+            if protocol.can_close(self.own) and isinstance(
+                result := await self._attempt("close", self.own.close), Failure
+            ):
+                self.environment.warn_once("close", f"{self.name}.close {result.what}\nThe run goes on.")
+            self._caller.close()
 
     async def _use_tool(self, name: str, arguments: dict[str, Any]) -> tuple[Message, bool]:
         """Return the tool's reply, and whether the call has failed."""
         try:
-            result = await self._attempt(self.tools.bound(name, deepcopy(arguments)))
+            result = await self._attempt(name, self.tools.bound(name, deepcopy(arguments)))
         except BadCall as mistake:
             return _error(str(mistake)), True
         if not isinstance(result, Failure):
-            return message("tool", as_text(result)), False
+            try:
+                return message("tool", result_text(result)), False
+            except Exception as error:
+                result = Failure(
+                    f"returned what cannot be written as JSON: {error}", gist=f"Unwritable result: {error}"
+                )
         if result.is_timeout:
             raise self._broken(f"the tool {name}", result)
-        if name not in self.environment.tools_that_raised:
-            self.environment.tools_that_raised.add(name)
-            log.warning(
-                "The tool %s %s\nThe model is told such errors, and they count as env/failed_calls.", name, result.what
-            )
+        told = "The model is told such errors, and they count as env/failed_calls."
+        self.environment.warn_once(f"tool {name}", f"The tool {name} {result.what}\n{told}")
         return _error(result.gist), True
 
     async def _call(self, what: str, function: Callable[[], Any]) -> Any:
-        if isinstance(result := await self._attempt(function), Failure):
+        if isinstance(result := await self._attempt(what, function), Failure):
             raise self._broken(what, result)
         return result
 
-    async def _attempt(self, function: Callable[[], Any]) -> Any:
+    async def _attempt(self, what: str, function: Callable[[], Any]) -> Any:
+        still = f"{self.row.where}: {what} has not answered in {SLOW_SECONDS} s. reward_errors.timeout_s sets a limit."
         async with self.environment.slots:
             start = time.perf_counter()
-            result = await self._caller.call(function, self.environment.on_error.timeout_s)
+            notice = asyncio.get_running_loop().call_later(SLOW_SECONDS, self.environment.warn_once, "slow", still)
+            try:
+                result = await self._caller.call(function, self.environment.on_error.timeout_s)
+            finally:
+                notice.cancel()
         self.seconds += time.perf_counter() - start
         return result
 
@@ -120,4 +128,4 @@ class Instance:
 
 
 def _error(text: str) -> Message:
-    return message("tool", as_text({"error": text}))
+    return message("tool", result_text({"error": text}))

@@ -1,5 +1,6 @@
 """Finding the tool calls in a turn, with transformers' response parsing."""
 
+import json
 import re
 from contextlib import suppress
 from typing import Any
@@ -81,6 +82,7 @@ class CallParser:
             parsed = self.tokenizer.parse_response(turn, self.template, prefix=prompt, tools=tools)
             functions = [call["function"] for call in parsed.get("tool_calls") or ()]
             calls = [call_of(function["name"], function.get("arguments") or {}) for function in functions]
+            json.dumps(calls, ensure_ascii=False).encode()  # JSON can spell half a character, which no text holds.
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
             raise BadCall(MALFORMED) from None
         if not all(

@@ -39,6 +39,15 @@ def gives_rewards(environment: Any) -> bool:
     return hasattr(environment, "step") or hasattr(environment, "get_reward")
 
 
+def can_close(environment: Any) -> bool:
+    """A `close` that needs arguments closes something else, and is a tool."""
+    try:
+        _signature(environment, "close").bind()
+    except (AttributeError, TypeError):
+        return False
+    return True
+
+
 def check_factory(factory: Callable[..., Any], name: str) -> None:
     try:
         inspect.signature(factory).bind()

@@ -3,15 +3,14 @@
 import inspect
 import json
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache, partial, wraps
 from typing import Any
 
 from transformers.utils import get_json_schema
 
+from ppo_lightning.envs.protocol import can_close
 from ppo_lightning.errors import UserError, first_line
-
-NOT_TOOLS = ("reset", "get_reward", "close")
 
 
 class BadCall(Exception):
@@ -23,7 +22,7 @@ class Toolbox:
         self.functions: dict[str, Callable[..., Any]] = {}
         self.schemas: list[dict[str, Any]] = []
         for function in functions:
-            self.schemas.append(schema := _schema(getattr(function, "__func__", function)))
+            self.schemas.append(schema := _schema(inspect.unwrap(getattr(function, "__func__", function))))
             if (name := schema["function"]["name"]) in self.functions:
                 raise UserError(f"Two tools are called {name}, so the model could not tell them apart. Rename one.")
             self.functions[name] = function
@@ -44,12 +43,18 @@ def methods_as_tools(environment: Any) -> list[Callable[..., Any]]:
     if hasattr(environment, "step"):
         return []
     kind = environment if inspect.isclass(environment) else type(environment)
-    names = (name for name, _ in inspect.getmembers(kind, inspect.isfunction) if not name.startswith("_"))
-    return [getattr(environment, name) for name in names if name not in NOT_TOOLS]
+    methods = (name for name, member in inspect.getmembers(kind, callable) if inspect.isroutine(inspect.unwrap(member)))
+    left_out = ("reset", "get_reward", *["close"] * can_close(environment))
+    return [getattr(environment, name) for name in methods if not name.startswith("_") and name not in left_out]
 
 
-def as_text(result: Any) -> str:
-    return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
+def result_text(result: Any) -> str:
+    def plain(value: Any) -> Any:
+        return (
+            value.tolist() if hasattr(value, "tolist") else list(value) if isinstance(value, Iterator) else str(value)
+        )
+
+    return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=plain)
 
 
 @cache
@@ -57,7 +62,7 @@ def _schema(function: Callable[..., Any]) -> dict[str, Any]:
     if not inspect.isfunction(function) or function.__name__ == "<lambda>":
         raise UserError(f"The tool {function!r} is no plain function with a name. Write it with def.")
     name, about = function.__name__, inspect.getdoc(function)
-    parameters = [x for x in inspect.signature(function).parameters.values() if x.name != "self"]
+    parameters = [x for x in inspect.signature(function).parameters.values() if x.name not in ("self", "cls")]
     if not about:
         raise UserError(f"The tool {name} has no docstring, which is how the model learns what it does. Add one.")
     for parameter in parameters:

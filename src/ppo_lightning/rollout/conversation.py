@@ -1,6 +1,5 @@
 """One episode with an environment while it is played: the policy's turns alternate with the environment's answers."""
 
-import logging
 import sys
 from concurrent.futures import Future
 from functools import cached_property
@@ -20,8 +19,6 @@ from ppo_lightning.rollout.episode import Episode, Interaction
 from ppo_lightning.seeding import derive_seed
 from ppo_lightning.user_code.background import in_background
 
-log = logging.getLogger(__name__)
-
 OPENING_TOKENS = 32
 """So many before a turn are enough to show a parser a tag that the template has opened."""
 LONGEST_TOKEN = 100
@@ -36,7 +33,6 @@ class Rules:
         self.sampler, self.environment, self.settings = sampler, environment, environment.settings
         self.observations = Observations(sampler.formatter, sampler.eos_ids)
         self.max_tokens = min(filter(None, (self.settings.max_tokens, context)), default=sys.maxsize)
-        self.has_cut_a_prompt = False
 
     @cached_property
     def parser(self) -> CallParser:
@@ -55,7 +51,7 @@ class Conversation:
     def first_request(self) -> Request:
         """Wait for `reset`. If that has broken, one turn is played, since a reward needs a token to land on."""
         rules, opening = self.rules, self._result()
-        messages = with_opening(self.record, rules.observations.as_text(opening or ""), is_needed=opening is not None)
+        messages = with_opening(self.record, rules.observations.defused(opening or ""), is_needed=opening is not None)
         tools = self.instance.tools.schemas
         variables = {**self.record.variables, **({"tools": tools} if tools else {})}
         self.formatter = rules.sampler.formatter.with_variables(variables)
@@ -63,9 +59,13 @@ class Conversation:
             messages, len(messages) - is_unfinished(messages), tools
         )
         self.episode.ids, is_cut = self.formatter.prompt_ids(messages)
-        if is_cut and not rules.has_cut_a_prompt:
-            log.warning("%s: the prompt is too long, and loses its start, as any later one will.", self.episode.row)
-            rules.has_cut_a_prompt = True
+        if is_cut:
+            rules.environment.warn_once("cut", f"{self.episode.row}: the prompt is too long, and loses its start.")
+        if isinstance(prompt := self.record.prompt, str) and len(prompt) > 10 and prompt in (opening or ""):
+            twice = "reset returns the row's prompt, and is added to it, so the model reads it twice"
+            rules.environment.warn_once(
+                "twice", f"{self.episode.row}: {twice}. Leave it out there, or rename its column."
+            )
         if len(self.episode.ids) >= rules.max_tokens:
             raise self.record.row.error(f"the prompt alone has {len(self.episode.ids)} tokens. Raise env.max_tokens.")
         return self._request()
@@ -125,7 +125,9 @@ class Conversation:
         episode, interaction, rules = self.episode, self.interaction, self.rules
         episode.rewards[-1] += answer.reward
         interaction.failed_calls += answer.failed_calls
-        answers = [turn | {"content": rules.observations.as_text(turn["content"])} for turn in answer.messages]
+        answers = [
+            turn | {"content": rules.observations.defused(turn["content"], turn["role"])} for turn in answer.messages
+        ]
         if not (answer.terminated or answer.truncated or len(episode.spans) == rules.settings.max_turns):
             room = min(rules.settings.max_observation_tokens, rules.max_tokens - len(episode.ids) - 1)
             is_huge = sum(len(turn["content"]) for turn in answers) > LONGEST_TOKEN * room

@@ -1,6 +1,7 @@
 """Scoring finished episodes, and putting each part of a reward on the token that earned it."""
 
 import math
+import re
 from bisect import bisect_left
 from collections.abc import Sequence
 
@@ -10,6 +11,8 @@ from ppo_lightning.rewards.answers import Outcome, Span
 from ppo_lightning.rewards.terms import RewardTerms, Scores
 from ppo_lightning.rollout.episode import Episode
 from ppo_lightning.rollout.player import Player, Start
+
+_NOT_CONTENT = re.compile(r"(?s)\A.*</think>|<tool_call>.*?</tool_call>")
 
 
 def score_episodes(reward: RewardTerms, player: Player, starts: Sequence[Start], episodes: Sequence[Episode]) -> Scores:
@@ -45,8 +48,19 @@ def _last_token(span: Span, episode: Episode, sampler: Sampler[Engine]) -> int:
     def text(tokens: int) -> str:
         return sampler.formatter.decode(sampler.written(episode.ids[start : start + tokens]), after=episode.ids[:start])
 
-    # Content leaves out a first space, reasoning and calls. That of a turn which the prompt began has more than it.
-    whole = text(end - start)
-    shift = whole.find(content) if content in whole else -max(content.rfind(whole), 0)
-    wanted = whole[: max(span.end + shift, 0)]
+    wanted = (whole := text(end - start))[: _place_in_turn(span.end, content, whole)]
     return earlier + bisect_left(range(1, end - start), True, key=lambda tokens: text(tokens).startswith(wanted))
+
+
+def _place_in_turn(place: int, content: str, turn: str) -> int:
+    """Return where a `place` in a message's content is in the text of its turn.
+
+    Content has no first space and, beside a call, neither reasoning nor calls. Where the prompt began it, it has more.
+    """
+    if content in (turn, turn.removeprefix(" ")) or (turn and content.endswith(turn)):
+        return max(place + len(turn) - len(content), 0)
+    said = _NOT_CONTENT.sub(lambda found: " " * len(found[0]), turn)
+    if "".join(said.split()) != "".join(content.split()):
+        return turn.rindex(content) + place if content in turn else len(turn)
+    ends = [0, *(found.end() for found in re.finditer(r"\S", said))]
+    return ends[len("".join(content[:place].split()))]

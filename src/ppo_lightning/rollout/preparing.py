@@ -38,5 +38,5 @@ def first_prompt(environment: Environment, record: Record, formatter: Formatter)
     finally:
         in_background(instance.finish(scores=False)).result()
     tools = {"tools": instance.tools.schemas} if instance.tools.schemas else {}
-    messages = with_opening(record, Observations(formatter, set()).as_text(opening))
+    messages = with_opening(record, Observations(formatter, set()).defused(opening))
     return formatter.with_variables({**record.variables, **tools}).prompt_text(messages)

@@ -12,6 +12,7 @@ from queue import SimpleQueue
 from threading import Thread
 from typing import Any, TypeVar
 
+from ppo_lightning.errors import UserError
 from ppo_lightning.user_code.calling import Failure
 from ppo_lightning.user_code.time_limit import TimedOut
 
@@ -20,7 +21,7 @@ T = TypeVar("T")
 
 def in_background(work: Coroutine[Any, Any, T]) -> Future[T]:
     """Start a coroutine of this project's own. No user's code runs on its loop, so none can block its time limits."""
-    return asyncio.run_coroutine_threadsafe(work, _running_loop("own"))
+    return asyncio.run_coroutine_threadsafe(work, _own_loop())
 
 
 class Caller:
@@ -37,15 +38,29 @@ class Caller:
                 answer = await asyncio.wrap_future(result)
                 if not inspect.isawaitable(answer):
                     return answer
-                awaited = asyncio.run_coroutine_threadsafe(_guarded(answer), _running_loop("the user's"))
+                awaited = asyncio.run_coroutine_threadsafe(_guarded(answer), _users_loop())
                 return await asyncio.wrap_future(awaited)
         except TimeoutError:
+            await _check_loop(timeout_s or 0)
             self.close()
             self._calls = _new_thread()
             return Failure.of(TimedOut(timeout_s or 0))
 
     def close(self) -> None:
         self._calls.put(None)
+
+
+async def _check_loop(timeout_s: float) -> None:
+    """If the user's loop is blocked, every later async call would fail too, through no fault of its own."""
+    answered = asyncio.run_coroutine_threadsafe(asyncio.sleep(0), _users_loop())
+    try:
+        await asyncio.wait_for(asyncio.wrap_future(answered), max(timeout_s, 1))
+    except TimeoutError:
+        _users_loop.cache_clear()
+        raise UserError(
+            "An async function blocks without await, as requests.get or time.sleep do, and holds up every episode. "
+            "Make it a plain def, which gets a thread of its own."
+        ) from None
 
 
 def _new_thread() -> SimpleQueue[Any]:
@@ -69,7 +84,9 @@ async def _guarded(answer: Awaitable[Any]) -> Any:
         return Failure.of(error)
 
 
-@cache
-def _running_loop(whose: str) -> asyncio.AbstractEventLoop:
-    Thread(target=(loop := asyncio.new_event_loop()).run_forever, name=f"{whose} event loop", daemon=True).start()
+def _running_loop() -> asyncio.AbstractEventLoop:
+    Thread(target=(loop := asyncio.new_event_loop()).run_forever, daemon=True).start()
     return loop
+
+
+_own_loop, _users_loop = cache(_running_loop), cache(_running_loop)
