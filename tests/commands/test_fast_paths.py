@@ -34,7 +34,7 @@ def test_without_kernels_no_layer_is_patched_and_the_result_is_the_same(command,
     for run, kernels in (("fast", "true"), ("plain", "false")):
         job = [*ppo_job, f"model.name={model('llama')}", f"hardware.kernels={kernels}", "optim.lr=1e-3", "max_steps=3"]
         command("train", *job, f"output_dir={run}")
-    assert [name for name, status in fast_paths("plain").items() if status is True] == ["sampler_logprobs"]
+    assert [name for name, status in fast_paths("plain").items() if status is True] == ["kv_cache", "sampler_logprobs"]
     assert all(fast_paths("fast")[name] is True for name in ("packed_rows", "continuous_batching", "fused_lora"))
     for fast, plain in zip(untimed("fast"), untimed("plain"), strict=True):
         assert fast == pytest.approx(plain, rel=1e-2, abs=1e-4)

@@ -40,7 +40,7 @@ def test_front_door_leaves_a_whole_run_folder_and_a_quiet_terminal(ppo_job):
     assert summary["after"]["val/reward"] == metrics[-1]["val/reward"]
     assert "before" in done.stdout and str(run / "model") in done.stdout
     assert "reward" in done.stderr and "KL" in done.stderr
-    assert len(done.stderr.splitlines()) <= 12 and "arning" not in done.stderr
+    assert len(done.stderr.splitlines()) <= 13 and "arning" not in done.stderr
 
 
 def test_tensorboard_has_every_metric_and_the_samples_side_by_side(command, ppo_job):

@@ -110,7 +110,7 @@ def test_template_is_sandboxed():
         ({"prompt": '[{"role": "user", "content": "a"}]', "completion": "b"}, "messages written out as text"),
         ({"prompt": "a", "answer": ["b", "c"]}, r"data.columns.completion=answer\.0"),
         ({"prompt": {"0": "a"}, "answer": {"0": "b"}}, 'orient="records"'),
-        ({"messages": [{"role": "assistant", "content": "", "tool_calls": [{}]}]}, "has tool calls"),
+        ({"messages": [{"role": "assistant", "content": "", "tool_calls": [{}]}]}, "a tool call is not of the form"),
     ],
 )
 def test_cell_that_would_be_misread_is_refused(fields, message):

@@ -212,9 +212,9 @@ def test_episode_is_plain_data_with_its_reward_on_its_last_token_and_the_policys
     assert all(token in kept for token, kept in zip(saved["ids"][2:], saved["kept"], strict=True))
 
 
-def test_model_whose_own_cache_is_wrong_is_named_and_its_logprobs_are_not_trusted(model, monkeypatch, caplog):
+def test_model_whose_own_cache_is_wrong_is_named_and_decodes_without_it(model, monkeypatch, caplog):
     monkeypatch.setattr(logging.getLogger("ppo_lightning"), "propagate", True)
     feed = GrowingCache.feed
     monkeypatch.setattr(GrowingCache, "feed", lambda self, backbone, tokens, at: feed(self, backbone, tokens, at + 1))
-    assert not sampler_for(model("gpt_neo")).engine.has_exact_logprobs
-    assert "decodes otherwise than it scores" in caplog.text
+    assert sampler_for(model("gpt_neo")).engine.has_exact_logprobs
+    assert "The fast path kv_cache is off: its result differs" in caplog.text

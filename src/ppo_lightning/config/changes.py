@@ -39,6 +39,7 @@ ADDED_KEYS: dict[str, Any] = {
     "data.columns.conversation": None,
     "reward.*any_of": False,
     "reward.*input": "auto",
+    "adapter.experts": None,
     "env.kind": "none",
     "ppo.turn_gamma": 1.0,
 }
