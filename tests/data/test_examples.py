@@ -8,9 +8,9 @@ from ppo_lightning import DataModule, SFTConfig
 from ppo_lightning.config.groups import DataSettings
 from ppo_lightning.data.display import display
 from ppo_lightning.data.examples import prompt_examples, reward_examples
-from ppo_lightning.data.layouts import Record
 from ppo_lightning.data.order import Order
 from ppo_lightning.data.readers import rows_of
+from ppo_lightning.data.record import Record
 from ppo_lightning.data.rows import Row
 from ppo_lightning.data.sft import sft_examples
 from ppo_lightning.data.source import DataReader

@@ -7,7 +7,7 @@ from ppo_lightning.config.envs import PythonEnvironment
 from ppo_lightning.config.groups import SamplingSettings
 from ppo_lightning.config.rewards import RewardErrorSettings
 from ppo_lightning.data.examples import Prompt
-from ppo_lightning.data.layouts import Record
+from ppo_lightning.data.record import Record
 from ppo_lightning.data.rows import Row
 from ppo_lightning.envs.environment import Environment
 from ppo_lightning.generation.engine import Generation

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, TopKLogitsWarper, TopPLogitsWarpe
 
 from ppo_lightning.config.groups import LoraSettings, SamplingSettings
 from ppo_lightning.data.examples import Prompt
-from ppo_lightning.data.layouts import Record
+from ppo_lightning.data.record import Record
 from ppo_lightning.data.rows import Row
 from ppo_lightning.generation import choosing, scheduler
 from ppo_lightning.generation.batch import fixed_size

@@ -11,7 +11,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ppo_lightning.data.layouts import Record
+from ppo_lightning.data.record import Record
 from ppo_lightning.data.rows import Row
 from ppo_lightning.errors import UserError
 from ppo_lightning.rewards.answers import outcome_of

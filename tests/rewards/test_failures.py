@@ -3,7 +3,7 @@
 import pytest
 
 from ppo_lightning.config.rewards import RewardErrorSettings
-from ppo_lightning.data.layouts import Record
+from ppo_lightning.data.record import Record
 from ppo_lightning.data.rows import Row
 from ppo_lightning.errors import UserError
 from ppo_lightning.rewards.terms import RewardTerms, WeightedTerm

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ppo_lightning import PPOConfig
-from ppo_lightning.data.layouts import Record
+from ppo_lightning.data.record import Record
 from ppo_lightning.data.rows import Row
 from ppo_lightning.errors import UserError
 from ppo_lightning.rewards.numbers import final_number

@@ -11,7 +11,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from ppo_lightning import RewardConfig, RewardModule
 from ppo_lightning.config.rewards import ModelReward
-from ppo_lightning.data.layouts import Record
+from ppo_lightning.data.record import Record
 from ppo_lightning.data.rows import Row
 from ppo_lightning.errors import UserError
 from ppo_lightning.rewards.terms import RewardTerms

@@ -4,7 +4,8 @@ from ppo_lightning.commands.app import BEYOND_ROWS, Values, parse_tool, run_comm
 from ppo_lightning.commands.outputs import journal_for, new_data_file
 from ppo_lightning.config.commands import LabelConfig
 from ppo_lightning.data.chat_logs import is_message
-from ppo_lightning.data.layouts import Layout, Record
+from ppo_lightning.data.layouts import Layout
+from ppo_lightning.data.record import Record
 from ppo_lightning.data.rows import Row
 from ppo_lightning.data.selection import selected_rows
 from ppo_lightning.errors import UserError

@@ -11,7 +11,7 @@ from ppo_lightning.commands.app import Values, run_command, take
 from ppo_lightning.commands.train import stage_config
 from ppo_lightning.config.commands import PreviewSettings
 from ppo_lightning.config.run import RunSettings
-from ppo_lightning.data.layouts import Record
+from ppo_lightning.data.record import Record
 from ppo_lightning.files import json_line
 from ppo_lightning.terminal import printable, stderr, stdout
 

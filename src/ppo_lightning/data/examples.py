@@ -7,8 +7,8 @@ from typing import Generic, NamedTuple, TypeVar
 from ppo_lightning.data.chat_template import survives
 from ppo_lightning.data.conversations import as_messages, is_unfinished
 from ppo_lightning.data.formatter import Formatter
-from ppo_lightning.data.layouts import Record
 from ppo_lightning.data.messages import REASONING_KEYS
+from ppo_lightning.data.record import Record
 from ppo_lightning.sequences import shared_length
 
 Item = TypeVar("Item")

@@ -21,8 +21,8 @@ from ppo_lightning.data.conversations import (
     plain_chat_template,
     with_reply,
 )
-from ppo_lightning.data.layouts import Record
 from ppo_lightning.data.reading import Reading
+from ppo_lightning.data.record import Record
 from ppo_lightning.data.templates import text_or_file
 from ppo_lightning.errors import UserError
 from ppo_lightning.pretrained import check_embedded

@@ -8,8 +8,8 @@ from ppo_lightning.data.chat_template import survives
 from ppo_lightning.data.conversations import Message, as_messages, plain_text
 from ppo_lightning.data.examples import Example
 from ppo_lightning.data.formatter import Formatter
-from ppo_lightning.data.layouts import Record
 from ppo_lightning.data.messages import further_fields
+from ppo_lightning.data.record import Record
 from ppo_lightning.errors import UserError
 
 RUN_TOGETHER = re.compile(r"[A-Za-z0-9.,:;!?][A-Za-z]")

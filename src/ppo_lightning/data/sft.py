@@ -8,8 +8,8 @@ from ppo_lightning.data.chat_template import survives, unopened
 from ppo_lightning.data.conversations import Message, as_messages, is_unfinished
 from ppo_lightning.data.examples import Dropped, Example, is_empty
 from ppo_lightning.data.formatter import Formatter
-from ppo_lightning.data.layouts import Record
 from ppo_lightning.data.messages import REASONING_KEYS, SPOKEN_KEYS, is_trained
+from ppo_lightning.data.record import Record
 from ppo_lightning.data.tools import written_out
 from ppo_lightning.errors import UserError
 from ppo_lightning.sequences import Tokens, shared_length

@@ -24,10 +24,11 @@ from ppo_lightning.data.examples import (
 )
 from ppo_lightning.data.folders import files_left_out, find_files
 from ppo_lightning.data.formatter import Formatter
-from ppo_lightning.data.layouts import Layout, Record
+from ppo_lightning.data.layouts import Layout
 from ppo_lightning.data.pitfalls import Pitfalls
 from ppo_lightning.data.readers import read_rows
 from ppo_lightning.data.reading import Reading
+from ppo_lightning.data.record import Record
 from ppo_lightning.data.rows import MISSING, Incomplete, Row, is_blank, lookup
 from ppo_lightning.data.selection import FIRST_ROWS, completed, filtered
 from ppo_lightning.data.sft import sft_examples

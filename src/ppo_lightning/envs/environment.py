@@ -11,7 +11,7 @@ from typing import Any
 from ppo_lightning.config.envs import EpisodeSettings, PythonEnvironment, SimulatedUser
 from ppo_lightning.config.groups import ModelSettings
 from ppo_lightning.config.rewards import RewardErrorSettings
-from ppo_lightning.data.layouts import Record
+from ppo_lightning.data.record import Record
 from ppo_lightning.envs import protocol
 from ppo_lightning.envs.simulated_user import Person, User
 from ppo_lightning.envs.tools import Toolbox, methods_as_tools

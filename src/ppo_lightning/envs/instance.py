@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from ppo_lightning.data.conversations import Message, message
-from ppo_lightning.data.layouts import Record
+from ppo_lightning.data.record import Record
 from ppo_lightning.envs import protocol
 from ppo_lightning.envs.environment import Environment
 from ppo_lightning.envs.tools import BadCall, Toolbox, methods_as_tools, result_text

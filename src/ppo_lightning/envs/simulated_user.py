@@ -7,7 +7,7 @@ from typing import Any
 from ppo_lightning.config.envs import SimulatedUser
 from ppo_lightning.config.groups import ModelSettings, SamplingSettings
 from ppo_lightning.data.conversations import as_messages, message
-from ppo_lightning.data.layouts import Record
+from ppo_lightning.data.record import Record
 from ppo_lightning.data.templates import PromptTemplate
 from ppo_lightning.errors import UserError
 from ppo_lightning.generation.chat import ChatRequest, Reply

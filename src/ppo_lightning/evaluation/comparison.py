@@ -24,9 +24,10 @@ from ppo_lightning.pretrained import Source
 from ppo_lightning.rewards.terms import RewardTerms
 from ppo_lightning.rl.advantages import completion_sums
 from ppo_lightning.rollout.credit import score_episodes
-from ppo_lightning.rollout.episode import Episode, as_sample, interaction_measures
+from ppo_lightning.rollout.episode import Episode
 from ppo_lightning.rollout.player import Player, Start, starts_of
 from ppo_lightning.rollout.preparing import prepare_episodes
+from ppo_lightning.rollout.samples import as_sample, interaction_measures
 from ppo_lightning.seeding import derive_seed
 
 

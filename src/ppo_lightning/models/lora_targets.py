@@ -1,9 +1,8 @@
-"""Which parts of a model a new LoRA adapts, and saying what a model trains."""
+"""Which parts of a model a new LoRA adapts."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from peft import PeftModel
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
@@ -11,7 +10,6 @@ from transformers.pytorch_utils import Conv1D
 from ppo_lightning.blocks import text_blocks
 from ppo_lightning.config.groups import LoraSettings
 from ppo_lightning.errors import UserError
-from ppo_lightning.families import towers
 
 FUSED_OUTPUT = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 """Families whose GPU kernel reads the weight of `out_proj` itself, and so would skip an adapter on that layer."""
@@ -55,7 +53,7 @@ class Targets(NamedTuple):
             raise UserError("adapter.target_modules names experts, and adapter.experts=false. Remove one of them.")
         for target in () if settings.target_modules is None else settings.target_modules or ["nothing"]:
             if not any(is_called(name, [target]) for name in (*self.layers, *self.experts)):
-                present = _kinds(self.layers) + _kinds(self.experts, parts=2)
+                present = kinds_of(self.layers) + kinds_of(self.experts, parts=2)
                 raise UserError(
                     f"adapter.target_modules names {target}, which this model's blocks do not have. "
                     f"Use: {', '.join(present)}."
@@ -66,31 +64,10 @@ def is_called(name: str, targets: Iterable[str]) -> bool:
     return any(f".{name}".endswith(f".{target}") for target in targets)
 
 
-def describe_training(learner: nn.Module, model: PreTrainedModel | PeftModel) -> str:
-    """Say what changes in `learner`, which holds `model`, and name what a user may expect to change and does not."""
-    weights = [*learner.parameters()]
-    trained, total = sum(x.numel() for x in weights if x.requires_grad), sum(x.numel() for x in weights)
-    count = f"Training {trained:,} of {total:,} weights"
-    if not isinstance(model, PeftModel) or model.active_peft_config.is_prompt_learning:
-        return f"{count}."
-    tuner, base = model.base_model, model.get_base_model()
-    names, blocks = tuner.targeted_module_names + tuner.targeted_parameter_names, text_blocks(base)
-    adapted = sum(any(name.startswith(f"{block}.") for name in names) for block in blocks)
-    kinds = _kinds(tuner.targeted_module_names) + _kinds(tuner.targeted_parameter_names, parts=2)
-    lines = [f"{count}: an adapter on {', '.join(kinds)} in {adapted} of {len(blocks)} blocks."]
-    if (experts := Targets.possible(base).experts) and not tuner.targeted_parameter_names:
-        share = sum(weight.numel() for weight in experts.values()) / total
-        lines.append(f"The experts, {share:.0%} of the weights, stay frozen.")
-        lines.append("In a new adapter, adapter.experts=true adapts them.")
-    if towers(base):
-        lines.append("The towers for pictures and sound stay as they are.")
-    return " ".join(lines)
-
-
 def _is_linear(module: nn.Module) -> bool:
     """The router of Llama 4 and its like derives from a linear layer, but returns its choice of experts."""
     return isinstance(module, nn.Linear | Conv1D) and not type(module).__name__.endswith("Router")
 
 
-def _kinds(names: Iterable[str], parts: int = 1) -> list[str]:
+def kinds_of(names: Iterable[str], parts: int = 1) -> list[str]:
     return sorted({".".join(name.split(".")[-parts:]) for name in names})

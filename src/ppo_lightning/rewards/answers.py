@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeGuard
 import torch
 
 from ppo_lightning.data.conversations import message
-from ppo_lightning.data.layouts import Record
+from ppo_lightning.data.record import Record
 from ppo_lightning.rewards.term import Misfit
 
 REWARD_KEYS = ("score", "rewards")

@@ -12,7 +12,7 @@ from ppo_lightning.config.groups import DataSettings
 from ppo_lightning.config.rewards import LabelTerm, ModelReward, SentimentReward
 from ppo_lightning.data.conversations import Text, plain_text
 from ppo_lightning.data.formatter import Formatter, TextFormat
-from ppo_lightning.data.layouts import Record
+from ppo_lightning.data.record import Record
 from ppo_lightning.data.rows import MISSING, lookup
 from ppo_lightning.data.templates import PromptTemplate
 from ppo_lightning.errors import UserError

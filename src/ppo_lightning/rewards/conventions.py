@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ppo_lightning.data.conversations import Text, message
-from ppo_lightning.data.layouts import Record
+from ppo_lightning.data.record import Record
 from ppo_lightning.data.rows import MISSING, lookup
 from ppo_lightning.data.tools import written_out
 from ppo_lightning.rewards.term import RunContext

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ppo_lightning.config.rewards import RewardErrorSettings
-from ppo_lightning.data.layouts import Record
+from ppo_lightning.data.record import Record
 from ppo_lightning.errors import UserError
 from ppo_lightning.retries import pause_before
 from ppo_lightning.rewards.answers import Outcome, misplaced, outcome_of

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from ppo_lightning.config.rewards import FluencyReward
-from ppo_lightning.data.layouts import Record
+from ppo_lightning.data.record import Record
 from ppo_lightning.errors import UserError
 from ppo_lightning.models.loading import Placement
 from ppo_lightning.models.policy import load_policy

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from ppo_lightning.config.rewards import FunctionReward
-from ppo_lightning.data.layouts import Record
+from ppo_lightning.data.record import Record
 from ppo_lightning.data.rows import MISSING, lookup
 from ppo_lightning.errors import UserError
 from ppo_lightning.rewards.answers import by_row

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ppo_lightning.config.groups import Rubric
 from ppo_lightning.data.conversations import message, plain_text
-from ppo_lightning.data.layouts import Record
+from ppo_lightning.data.record import Record
 from ppo_lightning.data.templates import PromptTemplate
 from ppo_lightning.generation.chat import ChatClient, ChatRequest, Journal
 

@@ -8,7 +8,7 @@ import requests
 from requests.adapters import HTTPAdapter, Retry
 
 from ppo_lightning.config.rewards import HttpReward
-from ppo_lightning.data.layouts import Record
+from ppo_lightning.data.record import Record
 from ppo_lightning.errors import UserError
 from ppo_lightning.models.loading import Placement
 from ppo_lightning.retries import FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS

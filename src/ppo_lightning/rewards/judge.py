@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ppo_lightning.config.groups import DataSettings, ModelSettings, SamplingSettings
 from ppo_lightning.config.rewards import JudgeReward
-from ppo_lightning.data.layouts import Record
+from ppo_lightning.data.record import Record
 from ppo_lightning.generation.local import open_chat_client
 from ppo_lightning.models.loading import Placement
 from ppo_lightning.rewards.grading import Grader

@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Sequence
 
 from ppo_lightning.config.rewards import NumberReward
-from ppo_lightning.data.layouts import Record
+from ppo_lightning.data.record import Record
 from ppo_lightning.rewards.latex import answer_part, last_boxed, plain_fractions
 from ppo_lightning.rewards.references import ReferenceTerm
 from ppo_lightning.rewards.term import column_text

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from ppo_lightning.config.rewards import ColumnTerm
-from ppo_lightning.data.layouts import Record
+from ppo_lightning.data.record import Record
 from ppo_lightning.rewards.term import RewardTerm, column_text, column_value
 
 Settings = TypeVar("Settings", bound=ColumnTerm)

@@ -4,7 +4,7 @@ import re
 
 from ppo_lightning.config.rewards import DigitsReward, ExactReward, LengthReward, RegexReward
 from ppo_lightning.data.conversations import as_messages
-from ppo_lightning.data.layouts import Record
+from ppo_lightning.data.record import Record
 from ppo_lightning.rewards.references import ReferenceTerm
 from ppo_lightning.rewards.term import RewardTerm
 from ppo_lightning.words import count_words

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from ppo_lightning.data.conversations import plain_text
-from ppo_lightning.data.layouts import Record
+from ppo_lightning.data.record import Record
 from ppo_lightning.data.rows import MISSING, lookup
 from ppo_lightning.errors import UserError
 from ppo_lightning.models.loading import Placement

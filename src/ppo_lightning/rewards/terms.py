@@ -21,7 +21,7 @@ from ppo_lightning.config.rewards import (
     TermSettings,
 )
 from ppo_lightning.data.formatter import Formatter
-from ppo_lightning.data.layouts import Record
+from ppo_lightning.data.record import Record
 from ppo_lightning.errors import UserError
 from ppo_lightning.models.loading import Placement
 from ppo_lightning.ranks import Ranks

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ppo_lightning.config.rewards import ZeroShotReward
 from ppo_lightning.data.conversations import plain_text
-from ppo_lightning.data.layouts import Record
+from ppo_lightning.data.record import Record
 from ppo_lightning.errors import UserError
 from ppo_lightning.models.loading import Placement
 from ppo_lightning.models.reward_models import load_scorer

@@ -16,8 +16,9 @@ from ppo_lightning.ranks import Ranks
 from ppo_lightning.rewards.terms import RewardTerms, Scores
 from ppo_lightning.rl.advantages import completion_sums
 from ppo_lightning.rollout.credit import score_episodes
-from ppo_lightning.rollout.episode import Episode, as_sample
+from ppo_lightning.rollout.episode import Episode
 from ppo_lightning.rollout.player import Player, starts_of
+from ppo_lightning.rollout.samples import as_sample
 from ppo_lightning.sequences import Tokens
 from ppo_lightning.stopwatch import Stopwatch
 

@@ -6,8 +6,8 @@ from functools import cached_property
 from typing import Any
 
 from ppo_lightning.data.conversations import Message, as_messages, is_unfinished, message, with_reply
-from ppo_lightning.data.layouts import Record
 from ppo_lightning.data.observations import Observations
+from ppo_lightning.data.record import Record
 from ppo_lightning.envs.environment import Environment
 from ppo_lightning.envs.instance import Answer, Broken, Instance
 from ppo_lightning.envs.parsing import CallParser

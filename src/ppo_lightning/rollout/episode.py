@@ -1,14 +1,12 @@
 """An episode: what the policy wrote after a prompt, and what it earned."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate, pairwise
 from typing import Any
 
 from ppo_lightning.data.conversations import Message
-from ppo_lightning.data.layouts import Record
-from ppo_lightning.data.messages import REASONING_KEYS, further_fields
-from ppo_lightning.data.tools import written_out
+from ppo_lightning.data.messages import further_fields
+from ppo_lightning.data.record import Record
 from ppo_lightning.generation.engine import Finish, Generation
 from ppo_lightning.sequences import Tokens
 
@@ -95,40 +93,3 @@ class Episode:
         variables = {**prompt.variables, "tools": interaction.tools} if interaction.tools else prompt.variables
         turn = record._replace(completion=last["content"], reply_fields=further_fields(last), variables=variables)
         return turn._replace(prompt=before, first_turn=interaction.first_turn)
-
-
-def as_sample(prompt: Record, episode: Episode, values: Sequence[float] | None = None) -> dict[str, Any]:
-    """Return an episode as the logs have it. A turn's value is that of the state in which it began."""
-    sample: dict[str, Any] = {"prompt": prompt.prompt, "completion": episode.completion, "finish": episode.finish}
-    if not (interaction := episode.interaction):
-        return sample
-    turns = [
-        {"reward": sum(episode.rewards[start:end])} | ({"value": values[start]} if values else {})
-        for start, end in pairwise(accumulate(episode.turn_lengths, initial=0))
-    ]
-    opening, last = interaction.messages[: interaction.first_turn], interaction.last_observation
-    return sample | {"prompt": opening, "turns": turns} | ({"last_observation": last} if last else {})
-
-
-def interaction_measures(episodes: Sequence[Episode]) -> dict[str, list[float]]:
-    """Return what is counted of each episode, if they have an environment."""
-    if not (interactions := [episode.interaction for episode in episodes if episode.interaction]):
-        return {}
-    return {
-        "turns": [len(episode.spans) for episode in episodes],
-        "calls": [own.calls for own in interactions],
-        "failed_calls": [own.failed_calls for own in interactions],
-        "truncated_share": [float(own.is_truncated) for own in interactions],
-    }
-
-
-def transcript(sample: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    """Yield who speaks and what they say, for each message of an episode from `as_sample`."""
-    turns = iter(sample["turns"])
-    for own in sample["completion"]:
-        figures = next(turns) if own["role"] == "assistant" else {}
-        said = ", ".join(f"{name} {value:.2f}" for name, value in figures.items())
-        thoughts = "".join(f"<think>{own[name]}</think>" for name in REASONING_KEYS if name in own)
-        yield own["role"], thoughts + written_out(own) + (f"  ({said})" if said else "")
-    if "last_observation" in sample:
-        yield "(end)", sample["last_observation"]

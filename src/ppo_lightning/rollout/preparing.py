@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from ppo_lightning.data.formatter import Formatter
-from ppo_lightning.data.layouts import Record
 from ppo_lightning.data.observations import Observations
+from ppo_lightning.data.record import Record
 from ppo_lightning.envs.environment import Environment
 from ppo_lightning.envs.instance import Instance
 from ppo_lightning.envs.parsing import CallParser

@@ -13,7 +13,7 @@ from ppo_lightning.config.base import flatten
 from ppo_lightning.data.conversations import plain_text
 from ppo_lightning.errors import require_extra
 from ppo_lightning.files import flush, json_line
-from ppo_lightning.rollout.episode import transcript
+from ppo_lightning.rollout.samples import transcript
 from ppo_lightning.runs.run_folder import RunFolder
 from ppo_lightning.terminal import printable
 

@@ -21,7 +21,7 @@ from ppo_lightning.errors import UserError
 from ppo_lightning.fast_paths import FastPaths, describe
 from ppo_lightning.kernels.allocator import keep_freed_memory
 from ppo_lightning.models.loading import Placement
-from ppo_lightning.models.lora_targets import describe_training
+from ppo_lightning.models.summary import describe_training
 from ppo_lightning.models.weights import fingerprint_of, load_trained_state, trained_state
 from ppo_lightning.pretrained import Source, locate_model
 from ppo_lightning.seeding import derive_seed

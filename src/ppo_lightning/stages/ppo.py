@@ -19,7 +19,7 @@ from ppo_lightning.config.stages import PPOConfig
 from ppo_lightning.data.buffer import Experience
 from ppo_lightning.data.examples import Prompt
 from ppo_lightning.data.formatter import Formatter
-from ppo_lightning.data.layouts import Record
+from ppo_lightning.data.record import Record
 from ppo_lightning.data.source import DataReader
 from ppo_lightning.data.split import Split
 from ppo_lightning.envs.environment import Environment

@@ -11,7 +11,7 @@ from torchmetrics.functional import explained_variance
 
 from ppo_lightning.data.buffer import Experience
 from ppo_lightning.rollout.collector import Rollout
-from ppo_lightning.rollout.episode import interaction_measures
+from ppo_lightning.rollout.samples import interaction_measures
 from ppo_lightning.stopwatch import Stopwatch
 
 

@@ -1,0 +1,62 @@
+"""A row as a stage needs it: a prompt, and what follows it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ppo_lightning.data.conversations import Message, Text, is_unfinished, message
+from ppo_lightning.data.rows import Row
+from ppo_lightning.data.tools import written_out
+
+
+class Record(NamedTuple):
+    """A prompt and what follows it. Text without a prompt has an empty one."""
+
+    row: Row
+    prompt: Text
+    completion: str = ""
+    asks: bool = False
+    """Whether the prompt is a turn in a conversation."""
+    score: float | None = None
+    rejected: "Record | None" = None
+    """In a pair, the side that this one was chosen over."""
+    ids: Sequence[int] = ()
+    """Of a sampled completion, for a user's function that asks for them."""
+    reply_fields: Mapping[str, Any] = {}
+    """The further fields of the message that held the completion, such as its reasoning."""
+    variables: Mapping[str, Any] = {}
+    """The row's own variables for a chat template."""
+    others: "Sequence[Record]" = ()
+    """The further records of a row that lists several answers."""
+    notes: tuple[str, ...] = ()
+    """What the account of rows should say about how this one was read."""
+    first_turn: int | None = None
+    """Of an episode, whose `prompt` is all before its last turn: the message with which the policy's turns begin."""
+    environment: Any = None
+    """Of an episode, for a user's function that asks for it."""
+
+    @property
+    def written(self) -> str:
+        """The completion with its tool calls."""
+        return written_out({**self.reply_fields, "content": self.completion})
+
+    @property
+    def opening(self) -> Text:
+        """The prompt before the policy's first turn."""
+        return self.prompt[: self.first_turn]
+
+    @property
+    def turns(self) -> list[Message] | None:
+        """Of an episode: the messages after its opening."""
+        if self.first_turn is None or isinstance(self.prompt, str):
+            return None
+        return [*self.prompt[self.first_turn :], {**message("assistant", self.completion), **self.reply_fields}]
+
+    def noting(self, note: str) -> "Record":
+        return self._replace(notes=(*self.notes, note))
+
+    def with_only_text(self) -> "Record":
+        """Return it as the first rules read it: with only roles and contents, and without a turn to continue."""
+        prompt = self.prompt
+        if not isinstance(prompt, str):
+            prompt = [message(x["role"], x["content"]) for x in (prompt[:-1] if is_unfinished(prompt) else prompt)]
+        return self._replace(prompt=prompt, reply_fields={}, rejected=self.rejected and self.rejected.with_only_text())
