@@ -7,7 +7,7 @@ defaults:
   - override /reward: number
   - override /env: python
 
-max_steps: 12
+max_steps: 18
 env:
   tools: [ppo_lightning.recipes.calculator:calculator]
   max_turns: 2
