@@ -4,7 +4,7 @@ from dataclasses import field
 from typing import Literal
 
 from ppo_lightning.config.base import Count, Natural, settings
-from ppo_lightning.config.envs import EnvSettings
+from ppo_lightning.config.envs import CURIOUS_PERSON, EnvSettings
 from ppo_lightning.config.groups import (
     DataSettings,
     EndpointSettings,
@@ -85,10 +85,7 @@ class PersonSettings:
     name: str | None = None
     """The model that plays the person, loaded here unless `person.endpoint.url` is set. `null` is the assistant."""
     endpoint: EndpointSettings = field(default_factory=EndpointSettings)
-    instruction: str = (
-        "You are a curious person who is chatting with an assistant. Write only your own next message: "
-        "one short question or remark."
-    )
+    instruction: str = CURIOUS_PERSON
     """Its system message."""
 
 

@@ -8,6 +8,11 @@ from pydantic import Field, model_validator
 from ppo_lightning.config.base import Count, kind_by_default, settings
 from ppo_lightning.config.groups import EndpointSettings, Strings
 
+CURIOUS_PERSON = (
+    "You are a curious person who is chatting with an assistant. Write only your own next message: "
+    "one short question or remark."
+)
+
 
 @settings
 class NoEnvironment:
@@ -56,10 +61,7 @@ class SimulatedUser(EpisodeSettings):
     name: str | None = None
     """That model, loaded here unless `env.endpoint.url` is set. `null` is a frozen copy of `model.name`."""
     endpoint: EndpointSettings = field(default_factory=EndpointSettings)
-    instruction: str = (
-        "You are a curious person who is chatting with an assistant. Write only your own next message: "
-        "one short question or remark."
-    )
+    instruction: str = CURIOUS_PERSON
     """Its system message, as a Jinja template over the row's columns."""
     max_new_tokens: Count = 64
     """Its longest message."""

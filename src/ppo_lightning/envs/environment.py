@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
-from ppo_lightning.config.envs import EpisodeSettings, PythonEnvironment, SimulatedUser
+from ppo_lightning.config.envs import EnvSettings, EpisodeSettings, PythonEnvironment, SimulatedUser
 from ppo_lightning.config.groups import ModelSettings
 from ppo_lightning.config.rewards import RewardErrorSettings
 from ppo_lightning.data.record import Record
@@ -86,3 +86,12 @@ class Environment:
             protocol.check_factory(self.factory, self.name)
         if is_class:
             protocol.check_methods(self.factory, self.name, bool(tools.functions))
+
+
+def environment_for(
+    settings: EnvSettings | None,
+    on_error: RewardErrorSettings,
+    factory: Callable[[], Any] | None = None,
+    tools: Sequence[Callable[..., Any]] = (),
+) -> Environment | None:
+    return Environment(settings, on_error, factory, tools) if isinstance(settings, EpisodeSettings) else None

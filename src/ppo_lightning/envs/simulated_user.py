@@ -16,8 +16,6 @@ from ppo_lightning.generation.local import open_chat_client
 from ppo_lightning.models.loading import Placement
 from ppo_lightning.seeding import derive_seed
 
-ROWS_AT_ONCE = 16
-
 
 class Person:
     """The model behind every episode's user. Each episode asks it from a thread of its own."""
@@ -32,9 +30,8 @@ class Person:
         model = ModelSettings(name=settings.name or policy.name)
         if not settings.endpoint.url:
             model = replace(policy, name=model.name)
-        # It is not in the run's plan, and is asked at each rank's own pace, so it is small and never sharded.
-        budget = replace(placement.budget, max_rows=min(placement.budget.max_rows, ROWS_AT_ONCE))
-        own = replace(placement, budget=budget, shards=None, compile=False)
+        # It is asked at each rank's own pace, so it is never sharded.
+        own = replace(placement.with_few_rows(), shards=None, compile=False)
         sampling = SamplingSettings(max_new_tokens=settings.max_new_tokens)
         self.client = open_chat_client(model, settings.endpoint, sampling, own, "env")
 

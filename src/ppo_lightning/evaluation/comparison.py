@@ -11,11 +11,10 @@ import torch
 from tqdm import tqdm
 
 from ppo_lightning.config.commands import EvaluateConfig
-from ppo_lightning.config.envs import NoEnvironment
 from ppo_lightning.config.rewards import NoReward
 from ppo_lightning.data.examples import Prompt
 from ppo_lightning.data.formatter import Formatter
-from ppo_lightning.envs.environment import Environment
+from ppo_lightning.envs.environment import environment_for
 from ppo_lightning.evaluation.statistics import Estimate, compare, diversity, estimate, wins
 from ppo_lightning.generation.sampler import builtin_sampler
 from ppo_lightning.models.loading import Placement
@@ -91,8 +90,7 @@ def compare_models(
     progress: tuple[int, int],
 ) -> Comparison:
     """Only one of the two models is in memory at a time. The reward judges both at `progress`: a step of so many."""
-    env = config.env
-    environment = None if env is None or isinstance(env, NoEnvironment) else Environment(env, config.reward_errors)
+    environment = environment_for(config.env, config.reward_errors)
     has_reward = config.reward is not None or (environment and environment.factory)
     reward = RewardTerms.build(config.reward or NoReward(), placement) if has_reward else None
     if reward:

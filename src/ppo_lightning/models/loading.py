@@ -34,7 +34,7 @@ TRAINING_BYTES = 16
 
 
 LOWER_PRECISIONS = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
-USUAL_ROWS = 64
+USUAL_ROWS, FEW_ROWS = 64, 16
 
 
 @dataclass(frozen=True)
@@ -83,6 +83,10 @@ class Placement:
             self.shards and not quantization and source.meta_model().num_parameters() >= self.shard_rewards_from
         )
         return replace(self, quantization=quantization, autocast_dtype=None, shards=self.shards if is_sharded else None)
+
+    def with_few_rows(self) -> "Placement":
+        """Return the placement of a second model that samples. Its KV cache is not in the run's plan."""
+        return replace(self, budget=replace(self.budget, max_rows=min(self.budget.max_rows, FEW_ROWS)))
 
     def shard(self, module: Module) -> Module:
         """Finish the loading of a module that has all its parts."""

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import replace
 
 from ppo_lightning.config.groups import DataSettings, ModelSettings, SamplingSettings
 from ppo_lightning.config.rewards import JudgeReward
@@ -14,8 +13,6 @@ from ppo_lightning.rewards.term import RewardTerm
 
 log = logging.getLogger(__name__)
 
-ROWS_AT_ONCE = 16
-
 
 class Judge(RewardTerm[JudgeReward]):
     def __init__(self, settings: JudgeReward, placement: Placement) -> None:
@@ -24,10 +21,8 @@ class Judge(RewardTerm[JudgeReward]):
             name=settings.name, quantization=settings.quantization, trust_remote_code=settings.trust_remote_code
         )
         sampling = SamplingSettings(max_new_tokens=settings.max_new_tokens, temperature=0)
-        # The judge's KV cache is not in the run's plan, so it gets a small budget of its own.
-        budget = replace(placement.budget, max_rows=min(placement.budget.max_rows, ROWS_AT_ONCE))
         data = DataSettings(chat_template_kwargs=settings.chat_template_kwargs)
-        client = open_chat_client(model, settings.endpoint, sampling, replace(placement, budget=budget), "reward", data)
+        client = open_chat_client(model, settings.endpoint, sampling, placement.with_few_rows(), "reward", data)
         self.grader = Grader(client, settings.rubric)
 
     def __call__(self, records: Sequence[Record]) -> list[float | None]:

@@ -1,9 +1,8 @@
 """Actor-critic PPO, and its critic-free forms GRPO and RLOO."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from math import ceil
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -14,15 +13,12 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from ppo_lightning.blocks import allow_checkpointing
 from ppo_lightning.config.envs import NoEnvironment
 from ppo_lightning.config.ppo import SeparateCritic
-from ppo_lightning.config.rewards import SentimentReward, local_models
 from ppo_lightning.config.stages import PPOConfig
 from ppo_lightning.data.buffer import Experience
 from ppo_lightning.data.examples import Prompt
 from ppo_lightning.data.formatter import Formatter
-from ppo_lightning.data.record import Record
 from ppo_lightning.data.source import DataReader
-from ppo_lightning.data.split import Split
-from ppo_lightning.envs.environment import Environment
+from ppo_lightning.envs.environment import environment_for
 from ppo_lightning.errors import UserError, changing_weights
 from ppo_lightning.fast_paths import FastPaths
 from ppo_lightning.generation.builtin import BuiltinEngine
@@ -43,7 +39,7 @@ from ppo_lightning.rl.kl import KLController
 from ppo_lightning.rl.moments import RunningMoments
 from ppo_lightning.rollout.collector import Collector, Rollout
 from ppo_lightning.rollout.player import Player
-from ppo_lightning.rollout.preparing import first_prompt, prepare_episodes
+from ppo_lightning.rollout.preparing import prepare_episodes
 from ppo_lightning.runs.health import Health
 from ppo_lightning.runs.validation import Goal
 from ppo_lightning.seeding import derive_seed
@@ -51,15 +47,12 @@ from ppo_lightning.stages.advantages import ADVANTAGES
 from ppo_lightning.stages.base import Stage
 from ppo_lightning.stages.datamodule import VALIDATION_BATCH
 from ppo_lightning.stages.memory import Workload
-from ppo_lightning.stages.placement import stage_placement
+from ppo_lightning.stages.ppo_job import ppo_card_line, ppo_notes, ppo_preview, ppo_workload
 from ppo_lightning.stages.ppo_loss import mix_loss, ppo_loss, token_means
 from ppo_lightning.stages.ppo_metrics import Means, critic_metrics, step_metrics, validation_metrics
-from ppo_lightning.stages.spec import StageSpec, demo_note
+from ppo_lightning.stages.spec import StageSpec
 from ppo_lightning.stopwatch import Stopwatch
 from ppo_lightning.transfers import upload
-
-FEW_ROWS_A_RANK = 8
-"""A device decodes this many rows about as fast as one."""
 
 
 class PPOModule(Stage[PPOConfig]):
@@ -194,7 +187,7 @@ class PPOModule(Stage[PPOConfig]):
     def load_for_training(self, placement: Placement) -> None:
         # The reward comes first: it is the likelier to be mistyped, and the quicker to load.
         self.reward = self._own_reward or RewardTerms.build(self.config.reward, placement)
-        self.environment = _environment(self.config, *self._own_environment)
+        self.environment = environment_for(self.config.env, self.config.reward_errors, *self._own_environment)
         self.reward.ranks, self.reward.on_error = placement.ranks, self.config.reward_errors
         train, val = ([prompt.record for prompt in side] for side in (self.data.split.train, self.data.split.val))
         prepare_episodes(
@@ -317,66 +310,20 @@ class PPOModule(Stage[PPOConfig]):
         return [derive_seed(self.config.seed, "sample", occasion, row) for row in rows]
 
 
-def _workload(config: PPOConfig, prompts: Sequence[Prompt]) -> Workload:
-    longest = max(len(prompt.ids) for prompt in prompts) + config.sampling.max_new_tokens
-    if not isinstance(env := config.env, NoEnvironment):
-        # Nothing tells yet how long observations are. They are taken to be as long as a turn.
-        longest = env.max_tokens or longest + (2 * env.max_turns - 1) * config.sampling.max_new_tokens
-    validates = config.data.val or config.data.val_size != 0
-    return Workload(
-        longest=longest,
-        rows_an_update=config.minibatch_size,
-        sampled_rows=max(config.ppo.rollout_size, VALIDATION_BATCH if validates else 0),
-        has_reference=True,
-        critic=config.critic if isinstance(config.critic, SeparateCritic) else None,
-        reward_models=local_models(config.reward),
-    )
-
-
-def _card_line(config: PPOConfig) -> str:
-    method = "PPO" if config.has_critic else config.ppo.advantage.upper()
-    return f"A language model trained by {method} against a reward, with a KL penalty towards its starting model"
-
-
-def _notes(config: PPOConfig, split: Split, ranks: int) -> Iterator[str]:
-    if isinstance(config.reward, SentimentReward):
-        own_job = "data.train=FILE reward=function reward.function=FILE.py:NAME sampling.max_new_tokens=N"
-        yield from demo_note(config, "reviews.txt", own_job)
-    if ranks > 1 and (share := ceil(config.ppo.rollout_size / ranks)) < FEW_ROWS_A_RANK:
-        yield (
-            f"Each of the {ranks} ranks samples at most {share} rows, hardly faster than one rank samples all. "
-            f"Raise ppo.rollout_size to {4 * FEW_ROWS_A_RANK * ranks} or so to use them."
-        )
-
-
-def _preview(config: PPOConfig, reader: DataReader, records: list[Record]) -> Iterator[str]:
-    val = [record for record, examples in reader.examples("data.val") if examples] if config.data.val else []
-    placement = stage_placement(config, torch.device("cpu"), "32-true")
-    reward, environment = RewardTerms.build(config.reward, placement, loads_models=False), _environment(config)
-    prepare_episodes(reward, environment, [records, val], reader.formatter)
-    if environment:
-        yield "With its environment and tools, the first episode begins:"
-        yield first_prompt(environment, records[0], reader.formatter)
-
-
-def _environment(config: PPOConfig, *own: Any) -> Environment | None:
-    return None if isinstance(config.env, NoEnvironment) else Environment(config.env, config.reward_errors, *own)
-
-
 SPEC = StageSpec(
     config=PPOConfig,
     module=PPOModule,
     encode=lambda config, model: DataReader.for_prompts(
         config.data, model, config.sampling.max_new_tokens, config.has_env
     ),
-    workload=_workload,
-    card_line=_card_line,
+    workload=ppo_workload,
+    card_line=ppo_card_line,
     default_steps=100,
     goal=Goal("val/reward", 1),
-    preview=_preview,
+    preview=ppo_preview,
     exports_best=False,  # A reward means little without its KL.
     samples_in_training=True,
     mix=lambda config: config.mix if config.mix.train else None,
     callbacks=lambda config: [Health(config.ppo.rollout_size)],
-    notes=_notes,
+    notes=ppo_notes,
 )
