@@ -3,12 +3,16 @@ defaults:
   - common
   - _self_
   - hardware: auto
+  - adapter: null
   - data: null
   - reward: sentiment
   - env: python
+  - model: null
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
 hydra:
   help:
-    header: Compare a run's model with its starting model, as in `ppo-evaluate run=RUN`. What you do not set is the run's own.
+    header: >-
+      Compare a run with its starting model, as in `ppo-evaluate run=RUN`, where what you do not set is the run's own.
+      Or score any model, as in `ppo-evaluate model.name=MODEL data.val=FILE reward=number reward.column=answer samples=8`.

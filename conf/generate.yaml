@@ -5,6 +5,7 @@ defaults:
   - hardware: auto
   - adapter: null
   - data: null
+  - reward: null
   - model: distilgpt2
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none

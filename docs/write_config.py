@@ -26,6 +26,7 @@ COMMANDS = {
     "ppo-preview": commands.PreviewSettings,
     "ppo-evaluate": commands.EvaluateConfig,
     "ppo-generate": commands.GenerateConfig,
+    "ppo-score": commands.ScoreConfig,
     "ppo-chat": commands.ChatConfig,
     "ppo-export": commands.ExportConfig,
     "ppo-label": commands.LabelConfig,

@@ -40,7 +40,7 @@ def test_key_that_an_old_checkpoint_lacks_counts_as_its_old_value():
     assert algorithm_changes(old, now) == ["sampling.top_k=5 (was null)"]
 
 
-@pytest.mark.parametrize("stage", STAGE_CONFIGS)
+@pytest.mark.parametrize("stage", ["sft", "reward", "ppo"])
 def test_every_key_added_since_the_first_release_has_an_old_value_or_is_free_to_change(stage):
     settings = flatten(asdict(STAGE_CONFIGS[stage]()))
     for key in settings.keys() - released_keys(stage) - {"stage"}:

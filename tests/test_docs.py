@@ -14,9 +14,11 @@ def test_page_of_settings_is_current():
 
 
 def test_every_logged_metric_is_explained(command, ppo_job, model):
-    command("train", *ppo_job, "max_steps=1", "output_dir=ppo")
+    options = ["ppo.group_size=2", "ppo.resample_rounds=1", "validation.reward=length"]
+    command("train", *ppo_job, *options, "max_steps=1", "output_dir=ppo")
     for run, job in {
         "sft": ["stage=sft"],
+        "dpo": ["stage=dpo"],
         "pairs": ["stage=reward"],
         "scores": ["stage=reward", "data=assistant"],
     }.items():
@@ -88,3 +90,15 @@ def test_shipped_rows_of_the_agents_are_what_their_script_writes(monkeypatch, ca
     monkeypatch.setattr(sys, "argv", ["agents.py", *arguments.split()])
     runpy.run_path(str(ROOT / "examples/agents.py"), run_name="__main__")
     assert capsys.readouterr().out == (ROOT / f"src/ppo_lightning/samples/{file}.jsonl").read_text()
+
+
+def test_shipped_sums_are_what_their_script_writes_and_none_is_in_two_parts(monkeypatch, capsys):
+    prompts = []
+    for part in ("form", "problems", "held_out"):
+        monkeypatch.setattr(sys, "argv", ["arithmetic.py", part])
+        runpy.run_path(str(ROOT / "examples/arithmetic.py"), run_name="__main__")
+        assert (
+            capsys.readouterr().out == (file := ROOT / f"src/ppo_lightning/samples/arithmetic_{part}.jsonl").read_text()
+        )
+        prompts += [row["prompt"] for row in read_jsonl(file)]
+    assert len({*prompts}) == len(prompts) == 1280

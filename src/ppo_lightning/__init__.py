@@ -4,16 +4,28 @@ import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from ppo_lightning.config.stages import PPOConfig, RewardConfig, SFTConfig
+from ppo_lightning.config.stages import DPOConfig, PPOConfig, RewardConfig, SFTConfig
 
 if TYPE_CHECKING:
     from ppo_lightning.rewards.protocol import Reward
     from ppo_lightning.stages.datamodule import DataModule
+    from ppo_lightning.stages.dpo import DPOModule
     from ppo_lightning.stages.ppo import PPOModule
     from ppo_lightning.stages.reward import RewardModule
     from ppo_lightning.stages.sft import SFTModule
 
-__all__ = ["DataModule", "PPOConfig", "PPOModule", "Reward", "RewardConfig", "RewardModule", "SFTConfig", "SFTModule"]
+__all__ = [
+    "DPOConfig",
+    "DPOModule",
+    "DataModule",
+    "PPOConfig",
+    "PPOModule",
+    "Reward",
+    "RewardConfig",
+    "RewardModule",
+    "SFTConfig",
+    "SFTModule",
+]
 
 # Large tensors then take huge pages on Linux, which are far cheaper to fault in. torch reads this at its first use.
 os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
@@ -25,6 +37,7 @@ os.environ.setdefault("USE_HUB_KERNELS", "NO")
 # Imported on first use, so that `--help` and a mistake in the config do not wait for torch.
 _LAZY = {
     "DataModule": "stages.datamodule",
+    "DPOModule": "stages.dpo",
     "PPOModule": "stages.ppo",
     "Reward": "rewards.protocol",
     "RewardModule": "stages.reward",

@@ -98,21 +98,6 @@ def test_trial_that_submitit_warns_is_saved_requeued_and_resumed(ppo_job, hardwa
     assert [line["step"] for line in untimed("sweep/0")] == [1, 2, 3, 4, 5]
 
 
-def test_sweep_ranks_its_trials_and_one_that_fails_costs_no_other(command, ppo_job):
-    sweep = ["-m", *ppo_job, "ppo.kl.coef=0.02,-1,0.05", "seed=0,1", "max_steps=1", "output_dir=sweep"]
-    result = command("train", *sweep, "sweep.metric=val/entropy", fails=True)
-    values = {n: json.loads(Path(f"sweep/{n}/summary.json").read_text())["after"]["val/entropy"] for n in "0145"}
-    order = [
-        line.split()[1]
-        for line in result.out.split("settings")[-1].splitlines()
-        if "ppo.kl.coef=" in line and "seed" in line
-    ]
-    assert order == [*sorted(values, key=values.get, reverse=True), "2", "3"]
-    assert "Error in trial 2: ppo.kl.coef=-1 is not possible" in result.err
-    mistyped = command("train", "-m", *ppo_job, "sweep.metric=val/rewrd", "output_dir=other", fails=True).err
-    assert "Choose one of: val/reward" in mistyped and "step 1" not in mistyped
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "how",

@@ -49,6 +49,8 @@ def assert_same(command, two_ranks, job, strategies=STRATEGIES):
         slow("sft", "lora"),
         slow("reward", "none"),
         ("reward", "lora"),
+        slow("dpo", "none"),
+        ("dpo", "lora"),
         slow("ppo", "none"),
         ("ppo", "lora"),
     ],

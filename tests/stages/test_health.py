@@ -14,13 +14,26 @@ from tests.helpers import fit, ppo_module, variety, write_jsonl
 def warnings_of(model, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(logging.getLogger("ppo_lightning"), "propagate", True)
 
-    def run(reward=variety, steps=20, alphabet="abcdefg", new_tokens=8, callbacks=(), lr=1e-2, coef=0.0, **settings):
+    def run(
+        reward=variety,
+        steps=20,
+        alphabet="abcdefg",
+        new_tokens=8,
+        callbacks=(),
+        lr=1e-2,
+        coef=0.0,
+        masks=False,
+        **settings,
+    ):
         data = write_jsonl(tmp_path / "letters.jsonl", [{"prompt": "a" * n} for n in (1, 3)])
-        ppo, sampling = {"rollout_size": 32, "kl": {"coef": coef}}, {"max_new_tokens": new_tokens}
+        ppo, sampling = (
+            {"rollout_size": 32, "kl": {"coef": coef}, "mask_truncated": masks},
+            {"max_new_tokens": new_tokens, "stop_at_eos": not masks},
+        )
         module = ppo_module(
             model(alphabet=alphabet), data, reward, ppo=ppo, sampling=sampling, optim={"lr": lr}, **settings
         )
-        fit(module, steps, callbacks=[*callbacks, health := Health(32)])
+        fit(module, steps, callbacks=[*callbacks, health := Health(module.config)])
         assert all(caplog.text.count(f"{name}. ") == 1 for name in health.warned)
         return " | ".join(health.warned)
 
@@ -40,6 +53,15 @@ def test_policy_that_rushes_to_one_letter_runs_away_collapses_repeats_and_never_
 
 def test_policy_that_learns_to_say_nothing(warnings_of):
     assert "are empty" in warnings_of(lambda completions: [-len(text) / 8 for text in completions])
+
+
+def test_reward_that_is_a_matter_of_length(warnings_of):
+    found = warnings_of(lambda completions: [len(text) / 8 for text in completions], 8, "abc", lr=5e-3)
+    assert "matter of length" in found
+
+
+def test_masking_that_leaves_no_completion(warnings_of):
+    assert "every completion is cut" in warnings_of(steps=2, masks=True)
 
 
 def test_reward_that_never_varies(warnings_of):
@@ -77,5 +99,6 @@ def test_a_small_gap_to_the_sampler_is_a_fault_only_in_float32(model, prompts, p
         def on_train_batch_end(self, trainer, module, outputs, *_):
             outputs["metrics"]["policy/first_log_ratio"] = 0.2
 
-    fit(ppo_module(model(), prompts), 1, precision, callbacks=[Widens(), health := Health(8)])
+    module = ppo_module(model(), prompts)
+    fit(module, 1, precision, callbacks=[Widens(), health := Health(module.config)])
     assert bool(health.warned) == warns

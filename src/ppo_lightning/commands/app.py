@@ -35,6 +35,7 @@ BEYOND_ROWS = tuple(
     for key in (
         "val",
         "val_size",
+        "split_seed",
         "max_length",
         "min_prompt_tokens",
         "max_prompt_tokens",
@@ -60,7 +61,7 @@ def run_command(name: str, command: Callable[[Values, list[str]], Any]) -> None:
         with _plain_errors(name), _without_empty_folder():  # Inside as well, or Hydra adds a line of its own.
             overrides = OverridesParser.create().parse_overrides(list(HydraConfig.get().overrides.task))
             values: Any = OmegaConf.to_container(composed, resolve=True)
-            return command(values, [override.key_or_group for override in overrides])
+            return command(values, [override.package or override.key_or_group for override in overrides])
 
     typed, sys.argv = sys.argv, as_typed(sys.argv)
     try:
@@ -132,6 +133,8 @@ def over_run(trained: Values, values: Values, given: list[str], inherited: Colle
             for part in path:
                 target[part] = target.get(part) or {}
                 target, source = target[part], source[part]
+            if name == "kind" and target.get(name) != source[name]:
+                target.clear()  # The run's other keys belong to its own kind.
             target[name] = source[name]
     return merged
 

@@ -3,6 +3,7 @@
 import json
 import logging
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ppo_lightning.commands.app import Values, over_run, parse_tool, run_command
@@ -16,10 +17,17 @@ from ppo_lightning.terminal import printable, stdout
 
 if TYPE_CHECKING:
     from ppo_lightning.data.source import DataReader
+    from ppo_lightning.evaluation.comparison import Comparison
+    from ppo_lightning.evaluation.measuring import Contender
+    from ppo_lightning.pretrained import Source
 
 log = logging.getLogger(__name__)
 
-INHERITED = ("seed", "model", "data", "sampling", "reward", "env")
+INHERITED = ("seed", "model", "data", "sampling", "reward_errors", "validation")
+"""What is the run's own, if it has it."""
+OPTIONAL = ("reward", "env")
+"""The same, and otherwise absent unless it is given."""
+UNUSED = ("data.split_seed",)
 FEW_PROMPTS = 10
 
 
@@ -28,50 +36,125 @@ def main() -> None:
 
 
 def _evaluate(values: Values, given: list[str]) -> None:
-    folder = RunFolder(parse_tool(EvaluateConfig, values, given).run)
+    if values["run"] is None and not {"model", "model.name"} & {*given}:
+        raise UserError("There is nothing to evaluate. Set run=RUN, or model.name=MODEL with data.val=FILE.")
+    folder = RunFolder(values["run"]) if values["run"] else None
+    if folder and "model" in given:
+        raise UserError("run and model both name a model. Give one of them, or the other as baseline=.")
+    trained = _settings_of(folder) if folder else {}
+    inherited = (*(key for key in INHERITED if key in trained), *OPTIONAL)
+    config = parse_tool(EvaluateConfig, over_run(trained, values, given, inherited), given, UNUSED)
+    output = new_path(config.output_dir, (folder.path if folder else Path()) / "evaluation", "output_dir")
+
+    from ppo_lightning.commands.devices import inference_placement
+    from ppo_lightning.evaluation.measuring import Evaluator
+
+    model, start = _of_run(config, folder, trained, given) if folder else (_of_model(config, given), None)
+    baseline = _baseline(config, model) if config.baseline else start
+    placement, progress = (
+        inference_placement(config.model, config.hardware),
+        _progress(folder, trained) if folder else (0, 0),
+    )
+    evaluator = Evaluator(config, placement, progress)
+    if not evaluator.has_reward:
+        log.info("This evaluation has no reward. To score by one, add reward=function or reward=model.")
+    _report(evaluator.compare(model, baseline), config, output)
+
+
+def _settings_of(folder: RunFolder) -> Values:
     trained = folder.read_config()
 
     from ppo_lightning.stages.spec import spec_of
 
     if not spec_of(trained["stage"]).writes_text:
         raise UserError(f"{folder.path} is a reward model, whose figures are in summary.json. Give an SFT or PPO run.")
-    inherited = (*INHERITED, *trained.keys() & {"reward_errors"})
-    config = parse_tool(EvaluateConfig, over_run(trained, values, given, inherited), given)
-    output = new_path(config.output_dir, folder.path / "evaluation", "output_dir")
+    return trained | {"validation": {"reward": trained["validation"].get("reward")}}
 
-    from ppo_lightning.commands.devices import inference_placement
-    from ppo_lightning.data.reading import Reading
-    from ppo_lightning.data.source import DataReader
+
+def _of_model(config: EvaluateConfig, given: list[str]) -> "Contender":
+    from ppo_lightning.commands.preflight import warn_of_another_format
     from ppo_lightning.data.split import read_items
-    from ppo_lightning.evaluation import report
-    from ppo_lightning.evaluation.comparison import compare_models
+    from ppo_lightning.pretrained import locate_model
+
+    if not (config.data.val or config.data.train):
+        raise UserError("data.val is not set. Give a file of the prompts to evaluate on.")
+    reader = _reader(config, locate_model(config.model))
+    warn_of_another_format(config.model.name, reader.formatter.format)
+    return _contender(reader, read_items(reader, "data.val" if config.data.val else "data.train"), config, given)
+
+
+def _of_run(
+    config: EvaluateConfig, folder: RunFolder, trained: Values, given: list[str]
+) -> "tuple[Contender, Contender | None]":
+    """Return the run's model and, unless there is another baseline, the one that it started from."""
+    from ppo_lightning.data.reading import Reading
+    from ppo_lightning.data.split import read_items
     from ppo_lightning.pretrained import locate, locate_model
     from ppo_lightning.runs.checkpoints import read_checkpoint
 
-    run = locate(config.run, "run", config.model.trust_remote_code)
-    start = locate(as_it_was(locate_model(config.model).top, run.top), trusted=run.trusted)
+    run = locate(str(config.run), "run", config.model.trust_remote_code)
     data = config.data if config.data.val else replace(config.data, val_size=trained["data"]["val_size"])
-    has_env = config.env is not None and config.env.kind != "none"
-    reader = DataReader.for_prompts(data, run, config.sampling.max_new_tokens, has_env)
+    reader = _reader(replace(config, data=data), run)
     if folder.last.exists():
         began = Reading.of(read_checkpoint(folder.last)["DataModule"])
         has_other_rows = any(key in given for key in ("data", "data.train", "data.val"))
         reader.reading = began._replace(rules=reader.reading.rules) if has_other_rows else began
     prompts = read_items(reader, "data.val") if data.val else _held_out(reader, folder, trained)
+    model = _contender(reader, prompts, config, given)
+    if config.baseline:
+        return model, None
+    return model, model._replace(source=locate(as_it_was(locate_model(config.model).top, run.top), trusted=run.trusted))
+
+
+def _baseline(config: EvaluateConfig, model: "Contender") -> "Contender":
+    """Return `baseline` with the model's prompts, in its own chat format and tokens."""
+    from ppo_lightning.data.examples import episode_examples
+    from ppo_lightning.evaluation.measuring import Contender
+    from ppo_lightning.models.scorer import RewardCard
+    from ppo_lightning.pretrained import locate
+
+    source = locate(str(config.baseline), "baseline", config.model.trust_remote_code)
+    if RewardCard.read(source):
+        raise UserError(f"baseline={config.baseline} is a reward model, which writes no text. Give a language model.")
+    formatter, records = _reader(config, source).formatter, (prompt.record for prompt in model.prompts)
+    prompts = [episode_examples(record, formatter.with_variables(record.variables))[0].item for record in records]
+    return Contender(source, formatter, prompts)
+
+
+def _reader(config: EvaluateConfig, source: "Source") -> "DataReader":
+    from ppo_lightning.data.source import DataReader
+
+    has_env = config.env is not None and config.env.kind != "none"
+    return DataReader.for_prompts(config.data, source, config.sampling.max_new_tokens, has_env)
+
+
+def _contender(reader: "DataReader", prompts: list[Any], config: EvaluateConfig, given: list[str]) -> "Contender":
+    from ppo_lightning.evaluation.measuring import Contender
+
     if "data.val_size" in given:
         prompts = prompts[: config.data.val_size or None]
-    log.info("%s\nEvaluating on %d held-out prompts", reader.accounts[0], len(prompts))
-    if config.reward is None and not has_env:
-        log.info("This run has no reward. To compare by one, add reward=function or reward=model.")
-    placement = inference_placement(config.model, config.hardware)
-    comparison = compare_models(start, run, prompts, reader.formatter, config, placement, _progress(folder, trained))
-    metrics = comparison.metrics()
-    about = {"format_version": FORMAT_VERSION, "prompts": len(prompts), "config": asdict(config)}
-    report.write(output, comparison, metrics, about)
-    stdout.print(report.table(metrics))
-    if len(prompts) < FEW_PROMPTS:
+    log.info("%s\nEvaluating on %d %sprompts", reader.accounts[0], len(prompts), "held-out " * bool(config.run))
+    return Contender(reader.model, reader.formatter, prompts)
+
+
+def _report(comparison: "Comparison", config: EvaluateConfig, output: Path) -> None:
+    from ppo_lightning.evaluation import report
+    from ppo_lightning.evaluation.best_of_n import verdict
+
+    labels = report.Labels("baseline" if config.baseline else "start", "run" if config.run else "model")
+    metrics, rewards = comparison.metrics(), comparison.run.measures.get("reward")
+    about = {"format_version": FORMAT_VERSION, "prompts": len(comparison.prompts), "config": asdict(config)}
+    if rewards is not None and config.samples > 1:
+        about["verdict"] = verdict(rewards, is_greedy=config.sampling.temperature == 0)
+    report.write(output, comparison, metrics, labels, about)
+    stdout.print(report.table(metrics, labels))
+    if "verdict" in about:
+        stdout.print(report.best_of_table(comparison.run), printable(about["verdict"]))
+    elif rewards is not None and not config.run:
+        stdout.print("To see whether there is anything to learn from, add samples=8.")
+    if len(comparison.prompts) < FEW_PROMPTS:
         log.warning("Warning: with under %d prompts, the intervals are too narrow. Give more as data.val.", FEW_PROMPTS)
-    stdout.print(printable(f"The figures, a plot and the samples side by side are in {output}"))
+    stdout.print(printable(f"The figures, a plot and the samples are in {output}"))
 
 
 def _progress(folder: RunFolder, trained: Values) -> tuple[int, int]:

@@ -1,20 +1,27 @@
 """`ppo-generate`"""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ppo_lightning.commands.app import Values, name_run_as_model, parse_tool, run_command
+from ppo_lightning.commands.keeping import Candidate, Keeper
 from ppo_lightning.commands.outputs import new_data_file
 from ppo_lightning.config.commands import GenerateConfig
+from ppo_lightning.config.rewards import NoReward
+from ppo_lightning.errors import UserError
 from ppo_lightning.files import write_rows
 from ppo_lightning.seeding import derive_seed
 from ppo_lightning.terminal import printable, stdout
 
 if TYPE_CHECKING:
+    from ppo_lightning.data.examples import Prompt
     from ppo_lightning.generation.sampler import Sampler
+    from ppo_lightning.rewards.terms import RewardTerms
 
 log = logging.getLogger(__name__)
+
+UNUSED = ("data.val", "data.val_size", "data.split_seed", "data.every_turn", "data.score_map")
 
 
 def main() -> None:
@@ -22,10 +29,9 @@ def main() -> None:
 
 
 def _generate(values: Values, given: list[str]) -> None:
-    unused = ("data.val", "data.val_size", "data.every_turn", "data.score_map")
-    config = parse_tool(GenerateConfig, values, given, unused)
+    config = parse_tool(GenerateConfig, values, given, UNUSED)
     name_run_as_model(config, given)
-    output = new_data_file(config.output, config.data.train, "generated")
+    output = new_data_file(config.output, config.data.train, "generated" if config.keep == "all" else config.keep)
 
     from ppo_lightning.commands.devices import inference_placement
     from ppo_lightning.commands.preflight import warn_of_another_format
@@ -33,31 +39,67 @@ def _generate(values: Values, given: list[str]) -> None:
     from ppo_lightning.generation.sampler import builtin_sampler
     from ppo_lightning.models.policy import load_policy
     from ppo_lightning.pretrained import locate_model
+    from ppo_lightning.rewards.terms import RewardTerms
 
     source = locate_model(config.model)
     reader = DataReader.for_prompts(config.data, source, config.sampling.max_new_tokens)
-    read = [(record.row, examples[0].item if examples else None) for record, examples in reader.examples("data.train")]
+    read = [(record, examples[0].item if examples else None) for record, examples in reader.examples("data.train")]
     log.info("%s", reader.accounts[0])
     warn_of_another_format(config.model.name, reader.formatter.format)
-    if taken := next((row for row, _ in read if config.column in row.fields), None):
+    if config.keep == "all" and (taken := next((x.row for x, _ in read if config.column in x.row.fields), None)):
         raise taken.error(f"there is a column {config.column} already. Set column to another name.")
     placement = inference_placement(config.model, config.hardware)
+    reward = RewardTerms.build(config.reward or NoReward(), placement)
+    reward.on_error = config.reward_errors
+    reward.prepare([[prompt.record for _, prompt in read if prompt]], reader.formatter)
     sampler = builtin_sampler(load_policy(source, placement), reader.formatter, config.sampling)
-    texts = _completions(sampler, [prompt for _, prompt in read], config.seed, sampler.engine.requests_at_once)
-    write_rows(output, (row.fields | {config.column: text} for (row, _), text in zip(read, texts, strict=True)))
-    stdout.print(printable(f"Wrote {len(read):,} rows to {output}"))
+    keeper = Keeper(config, reader.formatter, has_reward=bool(reward.terms))
+
+    def rows() -> Iterator[dict[str, Any]]:
+        candidates = _candidates(sampler, reward, [prompt for _, prompt in read], config)
+        for (record, _), own in zip(read, candidates, strict=True):
+            yield from keeper.rows(record, own)
+        if reward.terms:
+            reward.require_a_score()
+        if not keeper.written:
+            raise UserError(
+                "No prompt gives a pair, since each one's samples all score alike. Raise samples, or check the reward."
+            )
+
+    write_rows(output, rows())
+    stdout.print(printable("\n".join([*keeper.notes(), f"Wrote {keeper.written:,} rows to {output}"])))
 
 
-def _completions(sampler: "Sampler[Any]", prompts: list[Any], seed: int, size: int) -> Iterator[str | None]:
-    """Yield each prompt's completion, and None for a row that was dropped. `size` rows are sampled at a time."""
+def _candidates(
+    sampler: "Sampler[Any]", reward: "RewardTerms", prompts: "Sequence[Prompt | None]", config: GenerateConfig
+) -> Iterator[list[Candidate]]:
+    """Yield each prompt's completions, which are none for a row that was dropped."""
     from tqdm import tqdm
 
+    size = max(sampler.engine.requests_at_once // config.samples, 1)
     with tqdm(total=len(prompts), unit=" rows", delay=2, leave=False) as bar:
         for first in range(0, len(prompts), size):
             rows = range(first, min(first + size, len(prompts)))
-            kept = [row for row in rows if prompts[row]]
-            own, seeds = [prompts[row] for row in kept], [derive_seed(seed, "generate", row) for row in kept]
-            done = sampler.sample([prompt.ids for prompt in own], seeds, [prompt.is_unfinished for prompt in own])
-            texts = {row: completion.text for row, completion in zip(kept, done, strict=True)}
-            yield from map(texts.get, rows)
+            asked = [
+                (x, _seed(config.seed, row, n)) for row in rows if (x := prompts[row]) for n in range(config.samples)
+            ]
+            sampled = iter(_sample(sampler, reward, asked))
+            yield from ([next(sampled) for _ in range(config.samples) if prompts[row]] for row in rows)
             bar.update(len(rows))
+
+
+def _sample(sampler: "Sampler[Any]", reward: "RewardTerms", asked: "list[tuple[Prompt, int]]") -> list[Candidate]:
+    prompts, seeds = [prompt for prompt, _ in asked], [seed for _, seed in asked]
+    done = sampler.sample([prompt.ids for prompt in prompts], seeds, [prompt.is_unfinished for prompt in prompts])
+    if not (reward.terms and done):
+        return [Candidate(own.text, own.finish == "length") for own in done]
+    records = [
+        prompt.record._replace(ids=own.tokens, reply_fields={}) for prompt, own in zip(prompts, done, strict=True)
+    ]
+    scores = reward.score(records, [own.text for own in done])
+    return [Candidate(own.text, own.finish == "length", *scores.as_written(row)) for row, own in enumerate(done)]
+
+
+def _seed(seed: int, row: int, sample: int) -> int:
+    """A row's first sample is the same however many follow it."""
+    return derive_seed(seed, "generate", row, *[sample] * bool(sample))

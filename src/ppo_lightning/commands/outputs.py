@@ -2,11 +2,12 @@
 
 import logging
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ppo_lightning.data.rows import Row, plain_name
 from ppo_lightning.errors import UserError
 
 if TYPE_CHECKING:
@@ -33,6 +34,14 @@ def new_data_file(given: str | None, source: str | None, ending: str) -> Path:
     if path.suffix not in (".jsonl", ".json") or path.is_dir():
         raise UserError(f"output={path} will hold JSON. Give a file name that ends in .jsonl or .json.")
     return path
+
+
+def refuse_taken_columns(rows: Iterable[Row], columns: Collection[str], cure: str) -> None:
+    """Refuse to add `columns` to rows that have one of them, in any spelling that is read as the same."""
+    wanted = {*map(plain_name, columns)}
+    for row in rows:
+        if taken := next((name for name in row.fields if plain_name(name) in wanted), None):
+            raise row.error(f"there is a column {taken} already. {cure}")
 
 
 @contextmanager

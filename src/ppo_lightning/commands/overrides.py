@@ -14,7 +14,7 @@ from pydantic import JsonValue
 
 from ppo_lightning.commands.schemas import SCHEMAS
 
-OPEN_KEYS = re.compile(r"data\.(chat_template_kwargs|score_map)\.")
+OPEN_KEYS = re.compile(r"data\.(chat_template_kwargs|score_map)\.|validation\.reward\.")
 """The beginnings of keys whose last part is the user's own, which Hydra would add only after a plus sign."""
 
 
@@ -26,8 +26,10 @@ def as_typed(arguments: list[str]) -> list[str]:
 
 def _as_typed(argument: str, is_sweep: bool) -> str:
     key, equals, value = argument.partition("=")
+    if key == "validation.reward" and re.fullmatch(r"[a-z_,]+", value) and value != "null":
+        return f"++{key}.kind={value}"  # As `reward=KIND` does for the reward that is trained on.
     if equals and OPEN_KEYS.match(key):
-        return f"++{argument}"
+        return _as_typed(f"++{argument}", is_sweep)
     if not equals or not _text_keys().fullmatch(key.lstrip("+")) or _stays_text(value, is_sweep):
         return argument
     texts = value.split(",") if is_sweep else [value]

@@ -7,6 +7,7 @@ import torch
 
 from ppo_lightning.commands.cluster import Cluster
 from ppo_lightning.commands.devices import choose_accelerator, choose_precision
+from ppo_lightning.config.rewards import local_models
 from ppo_lightning.config.run import RunSettings
 from ppo_lightning.config.stages import StageConfig
 from ppo_lightning.data.formatter import TextFormat
@@ -26,8 +27,11 @@ def check_before_loading(
     config: StageConfig, run: RunSettings, data: DataModule, cluster: Cluster, folder: RunFolder | None
 ) -> None:
     """`folder` is where checkpoints will be written, if there are steps left to train."""
-    if run.validation.patience and not data.split.val:
-        raise UserError("validation.patience needs something to validate on. Raise data.val_size, or remove it.")
+    for key in ("patience", "reward"):
+        if getattr(run.validation, key) and not data.split.val:
+            raise UserError(f"validation.{key} needs something to validate on. Raise data.val_size, or remove it.")
+    for term in local_models(run.validation.reward):
+        locate_model(term, "validation.reward")  # The estimate of memory would call it reward.name.
     spec = spec_of(config.stage)
     if spec.writes_text:
         warn_of_another_format(config.model.name, data.formatter.format)
@@ -37,7 +41,7 @@ def check_before_loading(
         return
     device = torch.device(choose_accelerator(config.hardware))
     placement = stage_placement(config, device, choose_precision(config.hardware))
-    workload = spec.workload(config, data.split.train)
+    workload = spec.workload(config, data.split.train).with_reward(run.validation.reward)
     memory = MemoryModel(config, locate_model(config.model), placement, workload, cluster.ranks, cluster.local_ranks)
     estimate = memory.estimate(budget := memory.plan())
     log.info("%s", estimate)

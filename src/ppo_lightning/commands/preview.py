@@ -70,10 +70,11 @@ def _show(record: dict[str, Any]) -> None:
         return  # Only an environment will give this row a prompt.
     title = f"\n── {record['where']}: {record['tokens']} tokens{', cut' * record['cut']}"
     stdout.print(printable(title), style="cyan")
-    if "pieces" in record:
-        # The brackets show what the loss covers where there is no colour.
-        pieces = ((f"⟦{text}⟧", "green") if trained else (text, "") for text, trained in record["pieces"])
-        stdout.print(Text.assemble(*((printable(text), style) for text, style in pieces)))
+    for name, label in {"pieces": "", "chosen_pieces": "chosen: ", "rejected_pieces": "rejected: "}.items():
+        if name in record:
+            # The brackets show what the loss covers where there is no colour.
+            pieces = ((f"⟦{text}⟧", "green") if trained else (text, "") for text, trained in record[name])
+            stdout.print(Text.assemble((label, "bold"), *((printable(text), style) for text, style in pieces)))
     for name in ("text", "chosen_text", "rejected_text", "score"):
         if name in record:
             stdout.print(Text.assemble((f"{name.removesuffix('_text')}: ", "bold"), printable(record[name])))

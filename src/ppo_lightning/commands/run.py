@@ -60,15 +60,17 @@ def _train(
     if resumed:
         config.model.name = name_with_fingerprint(config.model, read_checkpoint(resumed)["fingerprint"])
     spec = spec_of(config.stage)
-    module, data = spec.module(config), DataModule(config)
+    goal, module, data = spec.goal_of(run.validation), spec.module(config), DataModule(config)
+    module.validation_reward = run.validation.reward
     if resumed:
         data.reading = Reading.of(read_checkpoint(resumed)["DataModule"])
     data.setup("fit")
     steps = count_steps(run, spec, data.order)
     first_step = _resume_step(resumed, config, steps) if resumed else 0
     check_before_loading(config, run, data, cluster, folder if first_step < steps else None)
-    validation = Validation(spec.goal, run.validation.every, run.validation.patience, run.sweep.metric)
     settings = {"stage": config.stage} | asdict(run) | {"output_dir": str(folder.path)} | asdict(config)
+    true_reward = asdict(run.validation)["reward"]
+    validation = Validation(goal, run.validation.every, run.validation.patience, run.sweep.metric, true_reward)
     run_log = RunLog(folder, settings, first_step, RunFolder.around(resumed) if resumed else None)
     watchers = [run_log, ProgressBar(), *spec.callbacks(config)]
     if resumed:
@@ -123,7 +125,7 @@ def _trainer(config: StageConfig, cluster: Cluster, steps: int, callbacks: list[
 
 
 def _finish(module: Stage[Any], folder: RunFolder, validation: Validation, ran: dict[str, Any]) -> dict[str, Any]:
-    has_best = module.spec.exports_best and validation.best_step and folder.best.exists()
+    has_best = (module.spec.exports_best or validation.true_reward) and validation.best_step and folder.best.exists()
     path = newest_whole([folder.best, folder.last]) if has_best else folder.last
     checkpoint = read_checkpoint(path)
     if kept := folder.set_model_aside(checkpoint["global_step"]):

@@ -15,6 +15,7 @@ from ppo_lightning.config.commands import (
     ExportConfig,
     GenerateConfig,
     LabelConfig,
+    ScoreConfig,
 )
 from ppo_lightning.config.run import RunSettings
 from ppo_lightning.config.stages import STAGE_CONFIGS
@@ -28,6 +29,7 @@ SCHEMAS: dict[str, tuple[type, ...]] = {
     "evaluate": (EvaluateConfig,),
     "export": (ExportConfig,),
     "generate": (GenerateConfig,),
+    "score": (ScoreConfig,),
     "label": (LabelConfig,),
     "dialogues": (DialoguesConfig,),
 }

@@ -1,61 +1,69 @@
-"""Sweeps: what each trial returns, and the ranked table at the end."""
+"""Sweeps: what each trial is given and returns, and how the results reach the ranking at the end."""
 
 import gc
 import json
 import math
 import os
-import re
 import signal
 import sys
 import traceback
 from collections.abc import Callable
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig
-from rich.table import Column, Table
 
 from ppo_lightning.commands.mistakes import explain, is_expected
+from ppo_lightning.commands.ranking import LOWER_IS_BETTER, Ranked, Trial
 from ppo_lightning.config.run import SweepSettings
 from ppo_lightning.errors import Unfinished, UserError, first_line
 from ppo_lightning.files import remove, write_json
+from ppo_lightning.runs.run_folder import RunFolder
 from ppo_lightning.terminal import printable, stderr, stdout
 
-RESULTS = ".trials"
-"""The folder through which trials, wherever they run, report to the process that started them."""
+EXCHANGE = ".trials"
+"""The folder through which trials, wherever they run, hear from and report to the process that started them."""
+SPLIT_SEED = "split_seed"
 
 
-def run_trial(train: Callable[[bool], dict[str, Any] | None], settings: SweepSettings, stage: str) -> float:
+def run_trial(train: Callable[[bool], dict[str, Any] | None], settings: SweepSettings, usual_metric: str) -> float:
     """Return the trial's metric. A failed trial is reported and returns NaN, so that the others go on.
 
     `train` is told whether this is a trial that has begun before, and that its launcher has requeued.
     """
-    from ppo_lightning.stages.spec import spec_of  # Only now, since torch takes seconds to import.
-
-    hydra, metric = HydraConfig.get(), settings.metric or spec_of(stage).goal.metric
-    best = settings.best or ("lowest" if re.search("loss|perplexity|mae|kl", metric) else "highest")
-    result: dict[str, Any] = {"folder": hydra.runtime.output_dir, "overrides": [*hydra.overrides.task]}
-    result |= {"metric": metric, "best": best}
-    report = Path(hydra.sweep.dir, RESULTS, f"{hydra.job.num}.json")
+    hydra, metric = HydraConfig.get(), settings.metric or usual_metric
+    best = settings.best or ("lowest" if metric in LOWER_IS_BETTER else "highest")
+    trial = Trial(hydra.runtime.output_dir, [*hydra.overrides.task], metric, best)
+    report = Path(hydra.sweep.dir, EXCHANGE, f"{hydra.job.num}.json")
     is_requeued = report.exists()
     if os.environ.get("SLURM_PROCID", "0") == "0":
-        write_json(report, result | {"error": "it did not finish"})  # This stands if the trial is killed.
+        write_json(report, asdict(replace(trial, error="it did not finish")))  # This stands if the trial is killed.
     try:
         if (summary := train(is_requeued)) is None:
             return math.nan  # Another rank has it.
-        result |= {"value": summary["after"].get(metric), "kl": summary["after"].get("val/kl")}
+        trial.start, trial.value = summary["before"].get(metric), summary["after"].get(metric)
+        trial.kl = summary["after"].get("val/kl")
     except Unfinished as stop:
         _tell_launcher(stop)
         raise
     except Exception as error:
         message = explain(error, "train") if is_expected(error) else traceback.format_exc()
         stderr.print(printable(f"Error in trial {hydra.job.num}: {message}"))
-        result["error"] = first_line(UserError(message) if is_expected(error) else error)
+        trial.error = first_line(UserError(message) if is_expected(error) else error)
     _free_memory()
-    write_json(report, result)
-    return math.nan if result.get("value") is None else result["value"]
+    write_json(report, asdict(trial))
+    return math.nan if trial.value is None else trial.value
+
+
+def shared_split_seed() -> int | None:
+    """Return the `data.split_seed` that gives all trials the same held-out prompts. A resumed one keeps its own."""
+    hydra = HydraConfig.get()
+    if (folder := RunFolder(hydra.runtime.output_dir)).all_checkpoints():
+        return folder.read_config()["data"].get("split_seed")
+    return json.loads(Path(hydra.sweep.dir, EXCHANGE, SPLIT_SEED).read_bytes())
 
 
 def _tell_launcher(stop: Unfinished) -> None:
@@ -66,30 +74,27 @@ def _tell_launcher(stop: Unfinished) -> None:
 
 class Ranking(Callback):
     def on_multirun_start(self, config: DictConfig, **_: Any) -> None:
-        remove(Path(config.hydra.sweep.dir, RESULTS))
+        remove(folder := Path(config.hydra.sweep.dir, EXCHANGE))
+        # This config lacks what is swept, so its seed is the one that all trials have, or else the default.
+        write_json(folder / SPLIT_SEED, config.seed)
 
     def on_multirun_end(self, config: DictConfig, **_: Any) -> None:
-        folder = Path(config.hydra.sweep.dir, RESULTS)
-        if not (trials := [json.loads(path.read_bytes()) for path in sorted(folder.glob("*.json"))]):
-            return
+        folder = Path(config.hydra.sweep.dir, EXCHANGE)
+        reports = sorted(folder.glob("*.json"), key=lambda path: int(path.stem))
+        trials = [Trial(**json.loads(path.read_bytes())) for path in reports]
         remove(folder)
-        stdout.print(_table(trials))
+        if not trials:
+            return
+        stdout.print((ranked := Ranked(trials)).table())
+        if any(
+            override.lstrip("+").startswith("data") for setting in ranked.settings for override in setting.overrides
+        ):
+            stdout.print("These trials differ in their data, so they may not be measured on the same prompts.")
+        if any(trial.value is not None for trial in trials):
+            stdout.print(printable(f"The ranking is in {ranked.save(folder.parent)}, with a plot beside it."))
         stdout.print(printable(f"Compare them with: tensorboard --logdir {folder.parent}"))
-        if any("error" in trial for trial in trials):
+        if any(trial.error for trial in trials):
             sys.exit(1)
-
-
-def _table(trials: list[dict[str, Any]]) -> Table:
-    sign = -1 if trials[0]["best"] == "highest" else 1
-    shared = set.intersection(*({*trial["overrides"]} for trial in trials))
-    figures = {"value": trials[0]["metric"]} | ({"kl": "val/kl"} if trials[0]["metric"] == "val/reward" else {})
-    table = Table("trial", "settings", *(Column(name, justify="right") for name in figures.values()))
-    for trial in sorted(trials, key=lambda trial: math.inf if trial.get("value") is None else sign * trial["value"]):
-        cells = ["" if trial.get(key) is None else f"{trial[key]:.4g}" for key in figures]
-        own = " ".join(override for override in trial["overrides"] if override not in shared)
-        failure = f"\nfailed: {trial['error']}" if "error" in trial else ""
-        table.add_row(Path(trial["folder"]).name, printable(own + failure), *cells)
-    return table
 
 
 def _free_memory() -> None:

@@ -11,7 +11,7 @@ from omegaconf import OmegaConf
 from ppo_lightning.commands.app import Values, over_run, run_command, take
 from ppo_lightning.commands.mistakes import NO_HEADER
 from ppo_lightning.commands.schemas import CONF
-from ppo_lightning.commands.sweeps import run_trial
+from ppo_lightning.commands.sweeps import run_trial, shared_split_seed
 from ppo_lightning.config.base import parse
 from ppo_lightning.config.paths import make_paths_absolute
 from ppo_lightning.config.run import RunSettings, SweepSettings
@@ -52,23 +52,40 @@ def _has_a_presets_val_alone(data: Values) -> bool:
 def _run_or_trial(values: Values, given: list[str]) -> float | None:
     if "experiment" in values:
         raise UserError(NO_HEADER)
-    sweep = parse(RunSettings, {"sweep": values["sweep"]}).sweep
+    run = parse(RunSettings, {"sweep": values["sweep"]})
     if HydraConfig.get().mode == RunMode.MULTIRUN:
-        return run_trial(partial(_train, values, given), sweep, values["stage"])
-    if sweep != SweepSettings():
+        return run_trial(partial(_trial, values, given), run.sweep, _usual_metric(values))
+    if run.sweep != SweepSettings():
         raise UserError("The settings of sweep are for several trials. Add -m, or remove them.")
     _train(values, given)
     return None
 
 
-def _train(values: Values, given: list[str], is_requeued: bool = False) -> dict[str, Any] | None:
+def _usual_metric(values: Values) -> str:
+    from ppo_lightning.stages.spec import spec_of  # Only now, since torch takes seconds to import.
+
+    validation = parse(RunSettings, {"validation": {"reward": values["validation"]["reward"]}}).validation
+    return spec_of(values["stage"]).goal_of(validation).metric
+
+
+def _trial(values: Values, given: list[str], is_requeued: bool) -> dict[str, Any] | None:
+    """`seed` alone would decide the held-out prompts too, and so rank trials on different ones."""
+    return _train(values, given, is_requeued, shared_split_seed())
+
+
+def _train(
+    values: Values, given: list[str], is_requeued: bool = False, split_seed: int | None = None
+) -> dict[str, Any] | None:
     if values["data"]["val"] and "data.val" not in given and _has_a_presets_val_alone(values["data"]):
         values["data"]["val"] = None
     if values["resume"] not in (None, "auto"):
         values = _with_resumed_settings(values, given)
     run = take(values, RunSettings)
     config = stage_config(values, given)
+    if config.data.split_seed is None and not config.data.val and run.resume in (None, "auto"):
+        config.data.split_seed = split_seed
     make_paths_absolute(config)
+    make_paths_absolute(run.validation)
 
     from ppo_lightning.commands.run import train  # Only now, since torch takes seconds to import.
 

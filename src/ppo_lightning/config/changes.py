@@ -42,6 +42,11 @@ ADDED_KEYS: dict[str, Any] = {
     "adapter.experts": None,
     "env.kind": "none",
     "ppo.turn_gamma": 1.0,
+    "ppo.critic_lam": None,
+    "ppo.loss": "ppo",
+    "ppo.mask_truncated": False,
+    "ppo.resample_rounds": 0,
+    "data.split_seed": None,
 }
 """Patterns for the settings that an earlier release lacked, each with the value that does what that release did."""
 

@@ -1,7 +1,9 @@
 """The settings of the commands other than `ppo-train`."""
 
 from dataclasses import field
-from typing import Literal
+from typing import Literal, Self
+
+from pydantic import model_validator
 
 from ppo_lightning.config.base import Count, Natural, settings
 from ppo_lightning.config.envs import CURIOUS_PERSON, EnvSettings
@@ -16,6 +18,7 @@ from ppo_lightning.config.groups import (
     Variables,
 )
 from ppo_lightning.config.rewards import RewardErrorSettings, RewardSettings
+from ppo_lightning.config.run import TrueRewardSettings
 
 
 @settings
@@ -43,7 +46,40 @@ class GenerateConfig(SamplingCommand):
     output: str | None = None
     """The new `.jsonl` or `.json` file. `null` is `<data.train's name>_generated.jsonl` in the working folder."""
     column: str = "generated"
-    """The new column."""
+    """The new column, with `keep=all`."""
+    samples: Count = 1
+    """Completions for each row."""
+    keep: Literal["all", "best", "pairs"] = "all"
+    """What is written of them: a row for each, the best for `stage=sft`, or the best and the worst as a pair."""
+    reward: RewardSettings | None = None
+    reward_errors: RewardErrorSettings = field(default_factory=RewardErrorSettings)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        has_reward = self.reward is not None and self.reward.kind != "none"
+        if self.keep != "all" and not has_reward:
+            raise ValueError(f"keep={self.keep} chooses by a reward. Add one, such as reward=function.")
+        if self.keep != "all" and self.samples == 1:
+            raise ValueError(f"keep={self.keep} chooses among a prompt's completions. Set samples to 2 or more.")
+        if self.keep != "all" and self.column != GenerateConfig.column:
+            raise ValueError(f"keep={self.keep} names its columns as training reads them. Remove column.")
+        if self.samples > 1 and self.sampling.temperature == 0:
+            raise ValueError(f"At sampling.temperature=0, all {self.samples} samples would be the same. Raise it.")
+        if not has_reward and self.reward_errors != RewardErrorSettings():
+            raise ValueError("The settings of reward_errors do nothing without a reward. Remove them.")
+        return self
+
+
+@settings
+class ScoreConfig:
+    data: DataSettings = field(default_factory=DataSettings)
+    reward: RewardSettings | None = None
+    reward_errors: RewardErrorSettings = field(default_factory=RewardErrorSettings)
+    hardware: HardwareSettings = field(default_factory=HardwareSettings)
+    output: str | None = None
+    """The new `.jsonl` or `.json` file. `null` is `<data.train's name>_scored.jsonl` in the working folder."""
+    column: str = "reward"
+    """The new column. Any terms go into one whose name ends in `_terms`."""
 
 
 @settings
@@ -108,18 +144,21 @@ class DialoguesConfig(SamplingCommand):
 
 @settings
 class EvaluateConfig(SamplingCommand):
-    """Whatever is not given on the command line is the run's own."""
+    """With a `run`, whatever is not given on the command line is the run's own."""
 
-    run: str
-    """The folder of an SFT or PPO run."""
+    run: str | None = None
+    """The folder of an SFT, DPO or PPO run. Without it, `model.name` is evaluated."""
+    baseline: str | None = None
+    """A model or a run to compare with. `null` is the run's starting model or, without a run, nothing."""
     data: DataSettings = field(default_factory=DataSettings)
     reward: RewardSettings | None = None
     env: EnvSettings | None = None
     reward_errors: RewardErrorSettings = field(default_factory=RewardErrorSettings)
+    validation: TrueRewardSettings = field(default_factory=TrueRewardSettings)
     samples: Count = 1
-    """Completions for each prompt and model."""
+    """Completions for each prompt and model. Several give pass@k and the best-of-N reward."""
     output_dir: str | None = None
-    """A new folder for the results. `null` is `evaluation` in the run folder, numbered if that exists."""
+    """A new folder for the results. `null` is `evaluation` in the run's or the working folder, numbered if need be."""
 
 
 @settings

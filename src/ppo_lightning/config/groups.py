@@ -111,6 +111,8 @@ class DataSettings:
     """Validation data, used as given. `null` holds out a seeded share of the prompts in `data.train`."""
     val_size: Natural | None = None
     """Prompts to hold out without `data.val`. `null` is a tenth, up to 64 in PPO and 500 otherwise."""
+    split_seed: Natural | None = None
+    """Decides which prompts are held out. `null` is `seed`, or in a sweep one seed for all trials."""
     subset: str | None = None
     """The configuration of a Hub data set that has several, or the sheet of a workbook."""
     filter: str | None = None

@@ -42,14 +42,22 @@ class PPOSettings:
     """A further discount from each of an episode's turns to the next."""
     lam: Share = 0.95
     """GAE's lambda: 1 trusts the reward alone, and 0 the critic alone."""
+    critic_lam: Share | None = None
+    """The lambda of the returns that the critic learns. `null` is `lam`, and 1 keeps its own errors out of them."""
     whiten_advantages: bool = True
     """For `gae`: standardise advantages over the rollout's tokens."""
+    loss: Literal["ppo", "cispo"] = "ppo"
+    """`ppo` drops the gradient of a token whose ratio is past the clip. `cispo` keeps it, at the clipped weight."""
     clip: Positive = 0.2
     """How far the probability ratio may go from 1."""
     clip_high: Positive | None = None
     """How far it may go above 1. `null` is `clip`."""
-    average_by: Literal["token", "sequence"] = "token"
-    """Whether every token weighs the same in the loss, or every completion."""
+    average_by: Literal["token", "sequence", "prompt"] = "token"
+    """What weighs the same in the loss: every token, every completion, or every prompt's group of completions."""
+    mask_truncated: bool = False
+    """Leave completions that were cut by length out of the loss. Their rewards still count in a baseline."""
+    resample_rounds: Natural = 0
+    """How many times a step may replace the groups whose rewards are all equal, by groups for other prompts."""
     value_clip: Positive = 0.2
     """How far a value may go from the rollout's."""
     value_coef: Positive = 0.1

@@ -292,9 +292,15 @@ class NoReward:
 RewardSettings = Annotated[TermSettings | CombinedReward | NoReward, Field(discriminator="kind")]
 
 
-def local_models(reward: RewardSettings) -> list[ModelTerm]:
+def terms_of(reward: RewardSettings | None) -> list[TermSettings]:
+    if reward is None or isinstance(reward, NoReward):
+        return []
+    return [*reward.terms.values()] if isinstance(reward, CombinedReward) else [reward]
+
+
+def local_models(reward: RewardSettings | None) -> list[ModelTerm]:
     """Return the terms whose model is loaded here, and not asked at an endpoint."""
-    terms = reward.terms.values() if isinstance(reward, CombinedReward) else [reward]
+    terms = terms_of(reward)
     return [x for x in terms if isinstance(x, ModelTerm) and not (isinstance(x, JudgeReward) and x.endpoint.url)]
 
 

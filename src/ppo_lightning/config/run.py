@@ -1,11 +1,12 @@
 """The settings of `ppo-train` that concern the Trainer and the run folder, and not the algorithm."""
 
 from dataclasses import field
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
-from pydantic import model_validator
+from pydantic import field_validator, model_validator
 
-from ppo_lightning.config.base import Count, Positive, settings
+from ppo_lightning.config.base import Count, Natural, Positive, settings
+from ppo_lightning.config.rewards import NoReward, RewardSettings
 
 
 @settings
@@ -19,7 +20,23 @@ class CheckpointSettings:
 
 
 @settings
-class ValidationSettings:
+class TrueRewardSettings:
+    reward: RewardSettings | None = None
+    """A second reward, which is measured and never trained on, as in `validation.reward=digits`. See rewards.md."""
+
+    @field_validator("reward", mode="before")
+    @classmethod
+    def _accept_a_kind_alone(cls, reward: Any) -> Any:
+        return {"kind": reward} if isinstance(reward, str) else reward
+
+    @field_validator("reward")
+    @classmethod
+    def _none_is_no_reward(cls, reward: RewardSettings | None) -> RewardSettings | None:
+        return None if isinstance(reward, NoReward) else reward
+
+
+@settings
+class ValidationSettings(TrueRewardSettings):
     every: Count = 50
     """Steps between validations. There is always one before the first step and one after the last."""
     patience: Count | None = None
@@ -43,9 +60,9 @@ class LoggerSettings:
 @settings
 class SweepSettings:
     metric: str | None = None
-    """The validation metric that a trial returns and is ranked by. `null` is `val/reward` in PPO, else `val/loss`."""
+    """The validation metric that a trial returns and is ranked by. `null` is the one that chooses the best step."""
     best: Literal["highest", "lowest"] | None = None
-    """Which ranks first. `null` is `lowest` for a loss, a perplexity, an error or a KL, and else `highest`."""
+    """Which ranks first. `null` is `lowest` for the metrics that sweeps.md lists, and else `highest`."""
 
 
 @settings
@@ -58,6 +75,8 @@ class RunSettings:
     """Passes over the data. With both limits, the first that is reached ends the run."""
     resume: str | None = None
     """A run folder or a checkpoint to continue from. `auto` continues `output_dir` if it has a checkpoint."""
+    log_samples: Natural | None = 8
+    """How many of a step's samples go into `samples.jsonl`. `null` keeps all."""
     checkpoint: CheckpointSettings = field(default_factory=CheckpointSettings)
     validation: ValidationSettings = field(default_factory=ValidationSettings)
     logger: LoggerSettings = field(default_factory=LoggerSettings)

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import model_validator
 from pydantic_core import ArgsKwargs
 
-from ppo_lightning.config.base import Count, Natural, NonNegative, settings
+from ppo_lightning.config.base import Count, Natural, NonNegative, Positive, settings
 from ppo_lightning.config.envs import EnvSettings, NoEnvironment
 from ppo_lightning.config.groups import (
     AdapterSettings,
@@ -48,6 +48,7 @@ class StageConfig:
     default_betas: ClassVar[tuple[float, float]] = (0.9, 0.999)
     most_held_out: ClassVar[int] = 500
     reads_scores: ClassVar[bool] = False
+    samples: ClassVar[bool] = True
 
     @property
     def rows_a_step(self) -> int:
@@ -71,8 +72,14 @@ class StageConfig:
             yield "optim.final_lr_share acts only with optim.decay_steps."
         if self.data.val and self.data.val_size is not None:
             yield "data.val_size acts only without data.val."
+        if self.data.val and self.data.split_seed is not None:
+            yield "data.split_seed acts only without data.val."
         if self.data.score_map and not self.reads_scores:
             yield "data.score_map acts only on the scores that stage=reward trains on."
+        # Runs that were stored with the earlier default of max_rows did not choose it.
+        for key, unset in {"max_rows": (None, 64), "compile": ("auto",)}.items():
+            if not self.samples and getattr(self.hardware, key) not in unset:
+                yield f"hardware.{key} acts on sampling, of which stage={self.stage} does none."
 
     @model_validator(mode="after")
     def _check_quantization(self) -> Self:
@@ -111,7 +118,7 @@ class SFTSettings:
     loss_on: Literal["completion", "all"] = "completion"
     """`completion` covers the completion or the assistant's turns, with the EOS; `all` covers the prompt too."""
     samples: Natural = 4
-    """Completions sampled at each validation, for reading. The logs keep the first 8, and callbacks see all."""
+    """Completions sampled at each validation, for reading. The logs keep the first `log_samples`."""
 
 
 @settings
@@ -149,13 +156,7 @@ class RewardConfig(SupervisedConfig):
 
     default_rates: ClassVar[dict[str, float]] = {"none": 3e-5, "lora": 3e-4}
     reads_scores: ClassVar[bool] = True
-
-    def idle_settings(self) -> Iterator[str]:
-        yield from super().idle_settings()
-        # Runs that were stored with the earlier default of max_rows did not choose it.
-        for key, unset in {"max_rows": (None, 64), "compile": ("auto",)}.items():
-            if getattr(self.hardware, key) not in unset:
-                yield f"hardware.{key} acts on sampling, of which stage=reward does none."
+    samples: ClassVar[bool] = False
 
     def learning_rate(self, width: int) -> float:
         if self.reward_model.head == "mlp" and self.optim.lr is None:
@@ -169,10 +170,30 @@ class RewardConfig(SupervisedConfig):
     @model_validator(mode="after")
     def _check(self) -> Self:
         if isinstance(self.adapter, PromptSettings):
-            raise ValueError("adapter=prompt is for stage=sft and stage=ppo. Set adapter=lora or adapter=none.")
+            raise ValueError(
+                "adapter=prompt is for stages that train a language model. Set adapter=lora or adapter=none."
+            )
         if self.reward_model.head == "mlp" and isinstance(self.adapter, LoraSettings):
             raise ValueError("reward_model.head=mlp freezes the backbone, so it takes no adapter. Set adapter=none.")
         return self
+
+
+@settings
+class DPOSettings:
+    beta: Positive = 0.1
+    """The price of a nat of KL from the reference, as `ppo.kl.coef` is in PPO. A higher one keeps the policy nearer."""
+
+
+@settings
+class DPOConfig(SupervisedConfig):
+    """Direct preference optimisation."""
+
+    stage: Literal["dpo"] = "dpo"
+    adapter: AdapterSettings = field(default_factory=LoraSettings)
+    dpo: DPOSettings = field(default_factory=DPOSettings)
+
+    default_rates: ClassVar[dict[str, float]] = {"none": 1e-5, "lora": 1e-4, "prompt": 3e-3}
+    samples: ClassVar[bool] = False
 
 
 @settings
@@ -228,6 +249,7 @@ class PPOConfig(StageConfig):
             changed = {
                 "clip": ppo.clip != plain.clip,
                 "clip_high": ppo.clip_high,
+                "loss": ppo.loss != plain.loss,
                 "value_clip": ppo.value_clip != plain.value_clip,
                 "kl.stop": ppo.kl.stop,
             }
@@ -235,6 +257,8 @@ class PPOConfig(StageConfig):
                 yield f"ppo.{key} acts from a step's second update on. Raise ppo.epochs, or set ppo.minibatch_size."
         if self.critic.kind == "separate" and ppo.value_coef != plain.value_coef:
             yield "ppo.value_coef hardly acts on a separate critic, whose pace is set by critic.lr and critic.head_lr."
+        if ppo.average_by == "prompt" and self.group_size == 1:
+            yield "ppo.average_by=prompt differs from sequence only with ppo.group_size above 1."
         if ppo.kl.horizon != plain.kl.horizon and ppo.kl.target is None:
             yield "ppo.kl.horizon acts only with ppo.kl.target."
 
@@ -284,15 +308,22 @@ class PPOConfig(StageConfig):
             )
         if ppo.advantage != "grpo" and not ppo.divide_by_deviation:
             raise ValueError("ppo.divide_by_deviation is for ppo.advantage=grpo. Remove it.")
+        if ppo.resample_rounds and self.group_size == 1:
+            raise ValueError("ppo.resample_rounds compares a prompt's completions. Raise ppo.group_size.")
         if self.has_critic:
             return self
         if self.group_size == 1:
             raise ValueError(f"ppo.advantage={ppo.advantage} compares a prompt's completions. Raise ppo.group_size.")
-        of_gae = ("gamma", "turn_gamma", "lam", "whiten_advantages", "value_clip", "value_coef")
+        of_gae = ("gamma", "turn_gamma", "lam", "critic_lam", "whiten_advantages", "value_clip", "value_coef")
         changed = [f"ppo.{key}" for key in of_gae if getattr(ppo, key) != getattr(plain, key)]
         if changed := changed + ["critic"] * (self.critic != SharedCritic()):
             raise ValueError(f"ppo.advantage={ppo.advantage} has no critic, so {changed[0]} does nothing. Remove it.")
         return self
 
 
-STAGE_CONFIGS: dict[str, type[StageConfig]] = {"sft": SFTConfig, "reward": RewardConfig, "ppo": PPOConfig}
+STAGE_CONFIGS: dict[str, type[StageConfig]] = {
+    "sft": SFTConfig,
+    "reward": RewardConfig,
+    "dpo": DPOConfig,
+    "ppo": PPOConfig,
+}

@@ -24,6 +24,8 @@ class Experience(NamedTuple):
     values: Tensor
     advantages: Tensor
     returns: Tensor
+    weights: Tensor
+    """Each token's weight in the loss. Within a minibatch they are scaled to add up to 1."""
 
     def tokens_of(self, rows: Sequence[int]) -> Tensor:
         lengths = [sequence.targets for sequence in self.sequences]
@@ -37,11 +39,9 @@ class Experience(NamedTuple):
     def to(self, device: torch.device) -> "Experience":
         return Experience(self.sequences, *upload(torch.stack(self[1:]), device))
 
-    def weights(self, average_by: str) -> Tensor:
-        """Return each token's share of the loss, where either every token or every sequence weighs the same."""
-        lengths = torch.tensor([sequence.targets for sequence in self.sequences])
-        totals = lengths.sum().expand(len(lengths)) if average_by == "token" else lengths * len(lengths)
-        return (1 / totals).repeat_interleave(lengths)
+    def normalised(self) -> "Experience":
+        """Return it with weights that add up to 1, unless none of its tokens counts."""
+        return self._replace(weights=self.weights / (self.weights.sum().item() or 1))
 
 
 class ExperienceBuffer:

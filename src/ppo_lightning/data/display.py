@@ -3,12 +3,12 @@
 from itertools import pairwise
 from typing import Any
 
-from ppo_lightning.data.examples import PreferenceExample, Prompt
+from ppo_lightning.data.examples import CompletionPair, PreferenceExample, Prompt
 from ppo_lightning.data.formatter import Formatter
 from ppo_lightning.sequences import Tokens
 
 
-def display(item: Prompt | Tokens | PreferenceExample, formatter: Formatter) -> dict[str, Any]:
+def display(item: Prompt | Tokens | PreferenceExample | CompletionPair, formatter: Formatter) -> dict[str, Any]:
     if isinstance(item, Prompt):
         return {"text": formatter.decode(item.ids), "tokens": len(item.ids)}
     if isinstance(item, Tokens):
@@ -19,6 +19,10 @@ def display(item: Prompt | Tokens | PreferenceExample, formatter: Formatter) -> 
             if start < end
         ]
         return {"pieces": pieces, "tokens": len(item.ids)}
+    if isinstance(item, CompletionPair):
+        sides = {name: display(side, formatter) for name, side in item._asdict().items()}
+        named = {f"{name}_pieces": side["pieces"] for name, side in sides.items()}
+        return {**named, "tokens": max(side["tokens"] for side in sides.values())}
     texts = [formatter.decode(side) for side in item.sides]
     fields = (
         {"chosen_text": texts[0], "rejected_text": texts[-1]}

@@ -9,7 +9,7 @@ from ppo_lightning.data.conversations import as_messages, is_unfinished
 from ppo_lightning.data.formatter import Formatter
 from ppo_lightning.data.messages import REASONING_KEYS
 from ppo_lightning.data.record import Record
-from ppo_lightning.sequences import shared_length
+from ppo_lightning.sequences import Tokens, shared_length
 
 Item = TypeVar("Item")
 
@@ -44,6 +44,13 @@ class PreferenceExample(NamedTuple):
     characters: tuple[int, ...]
     """Of each side's completion, for the length baseline."""
     score: float | None
+
+
+class CompletionPair(NamedTuple):
+    """A chosen and a rejected completion after the same prompt, each with its span, for a policy to score."""
+
+    chosen: Tokens
+    rejected: Tokens
 
 
 def prompt_examples(record: Record, formatter: Formatter) -> list[Example[Prompt]]:

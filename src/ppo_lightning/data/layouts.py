@@ -130,6 +130,9 @@ class Layout:
     def prompt_column(self, row: Row) -> str | None:
         return None if self.template else self._columns(row).get("prompt")
 
+    def completion_column(self, row: Row) -> str | None:
+        return self._columns(row).get("completion")
+
     def has_score(self, row: Row) -> bool:
         return self._has(row, "score") and lookup(row.fields, self._columns(row)["score"]) is not MISSING
 

@@ -19,8 +19,8 @@ class Record(NamedTuple):
     score: float | None = None
     rejected: "Record | None" = None
     """In a pair, the side that this one was chosen over."""
-    ids: Sequence[int] = ()
-    """Of a sampled completion, for a user's function that asks for them."""
+    ids: Sequence[int] | None = ()
+    """Of a sampled completion, for a user's function that asks for them. None if no model has sampled it."""
     reply_fields: Mapping[str, Any] = {}
     """The further fields of the message that held the completion, such as its reasoning."""
     variables: Mapping[str, Any] = {}

@@ -47,6 +47,15 @@ def sft_examples(
     return examples
 
 
+def last_turn(record: Record, formatter: Formatter) -> Draft:
+    """Return a prompt and its completion, however long they are, with a span over that completion alone."""
+    if not formatter.is_chat(record.prompt):
+        return _exchange(str(record.prompt), record.completion, formatter)
+    *history, reply = formatter.conversation(record)
+    begun = as_messages(record.prompt)[-1:] if is_unfinished(record.prompt) else []
+    return _reply(history, begun, reply, formatter, restores=True)
+
+
 def _exchange(prompt: str, completion: str, formatter: Formatter) -> Draft:
     prompt_ids, ids = formatter.plain_ids(prompt), formatter.plain_ids(prompt + completion)
     if ids[: len(prompt_ids)] != prompt_ids:

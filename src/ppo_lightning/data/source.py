@@ -39,6 +39,8 @@ log = logging.getLogger(__name__)
 
 BY_FIRST_RULES = "what a new run would read otherwise, as docs/resuming.md lists; this one goes on as it began"
 
+Encoder = Callable[[Record, Formatter], list[Example[Any]]]
+
 
 @dataclass
 class DataReader:
@@ -49,6 +51,10 @@ class DataReader:
     reads: Literal["prompt", "episode", "exchange", "preference"]
     """The method of `Layout` that makes a record of a row."""
     new_tokens: int = 0
+    generates: bool = True
+    """Whether the model writes text, and does not score it."""
+    encode: Encoder | None = None
+    """Makes a record's examples, in the place of the usual way for what it `reads`."""
     all_text: bool = False
     """Whether an exchange's prompt is trained too."""
     for_adapter: bool = False
@@ -72,7 +78,7 @@ class DataReader:
 
     @classmethod
     def for_preferences(cls, settings: DataSettings, model: Source) -> "DataReader":
-        return cls(settings, model, "preference")
+        return cls(settings, model, "preference", generates=False)
 
     def has(self, key: str) -> bool:
         return key in self.given or bool(getattr(self.settings, key.removeprefix("data.")))
@@ -85,7 +91,7 @@ class DataReader:
     def formatter(self) -> Formatter:
         """The format, which the first whole row decides together with the settings and the tokenizer."""
         records = self.records("data.train" if self.has("data.train") or not self.has("data.val") else "data.val")
-        first, generates, settings = next(records), self.reads != "preference", self.settings
+        first, generates, settings = next(records), self.generates, self.settings
         if not first.prompt and self.layout.prompt_column(first.row) and not self.reading.has_first_rules:
             first = next((record for record in islice(records, FIRST_ROWS) if record.prompt), first)
         if not generates and not first.prompt and settings.chat_template == "auto":
@@ -200,7 +206,7 @@ class DataReader:
         for own in records:
             try:
                 self._check_size(own, formatter)
-                examples += self._encode(own, formatter)
+                examples += (self.encode or self._usual_encoder)(own, formatter)
             except Dropped as reason:
                 reasons.append(str(reason))
         if not examples:
@@ -217,7 +223,7 @@ class DataReader:
             raise Dropped(f"a prompt over {high} tokens")
 
     @cached_property
-    def _encode(self) -> Callable[[Record, Formatter], list[Example[Any]]]:
+    def _usual_encoder(self) -> Encoder:
         is_current = not self.reading.has_first_rules
         stops = self.model.plain_stops() if self.for_adapter and is_current else set()
         sft = partial(sft_examples, all_text=self.all_text, restores=is_current, stops=stops)

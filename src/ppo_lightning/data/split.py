@@ -29,6 +29,7 @@ class Split(NamedTuple):
 
 def read_split(reader: DataReader, seed: int, most_held_out: int) -> Split:
     """Read the data. A prompt's side depends only on the seed and its text, so stages that share a file agree."""
+    seed = seed if reader.settings.split_seed is None else reader.settings.split_seed
     items, ranks, all_ranks, digest = [], [], set(), blake2b(digest_size=16)
     for record, examples in reader.examples("data.train"):
         rank = derive_seed(seed, "split", reader.identity(record))

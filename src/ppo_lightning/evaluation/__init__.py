@@ -1,1 +1,1 @@
-"""Comparing a trained model with the one that it started from."""
+"""Measuring a model, alone or beside another."""

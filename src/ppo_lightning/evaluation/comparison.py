@@ -1,141 +1,91 @@
-"""Sampling a run's model and its starting model on the same prompts with the same noise."""
+"""What was measured of a model, and of the one that it is compared with, as figures."""
 
-import gc
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from math import isnan, nan
+from math import isnan
 from typing import Any
 
 import numpy as np
-import torch
-from tqdm import tqdm
 
-from ppo_lightning.config.commands import EvaluateConfig
-from ppo_lightning.config.rewards import NoReward
 from ppo_lightning.data.examples import Prompt
-from ppo_lightning.data.formatter import Formatter
-from ppo_lightning.envs.environment import environment_for
-from ppo_lightning.evaluation.statistics import Estimate, compare, diversity, estimate, wins
-from ppo_lightning.generation.sampler import builtin_sampler
-from ppo_lightning.models.loading import Placement
-from ppo_lightning.models.policy import Policy, load_policy
-from ppo_lightning.pretrained import Source
-from ppo_lightning.rewards.terms import RewardTerms
-from ppo_lightning.rl.advantages import completion_sums
-from ppo_lightning.rollout.credit import score_episodes
+from ppo_lightning.evaluation.best_of_n import alike, best_of, best_of_kl, is_pass_or_fail
+from ppo_lightning.evaluation.statistics import Estimate, compare, estimate, wins
 from ppo_lightning.rollout.episode import Episode
-from ppo_lightning.rollout.player import Player, Start, starts_of
-from ppo_lightning.rollout.preparing import prepare_episodes
-from ppo_lightning.rollout.samples import as_sample, interaction_measures
-from ppo_lightning.seeding import derive_seed
+from ppo_lightning.rollout.samples import as_sample
+
+Metrics = dict[str, dict[str, Estimate]]
 
 
 @dataclass
 class Side:
-    """One model's episodes, and what was measured of each, by name. A term that passed on a row has NaN."""
+    """One model's episodes, a prompt's next to each other."""
 
     episodes: list[Episode]
-    measures: dict[str, list[float]]
+    measures: dict[str, np.ndarray]
+    """By name, each [prompts, samples]. A term that passed on a row has NaN."""
+
+    def curves(self) -> dict[str, Any]:
+        """Return best-of-N for each N up to the number of samples and, where rewards are 0 or 1, pass@k."""
+        if (rewards := self.measures.get("reward")) is None:
+            return {}
+        chosen = {name: self.measures[name] for name in ("reward", "true_reward") if name in self.measures}
+        best = {
+            n: {name: best_of(n, rewards, values).mean() for name, values in chosen.items()} | {"kl": best_of_kl(n)}
+            for n in range(1, rewards.shape[1] + 1)
+        }
+        passes = {"pass_at": {k: own["reward"] for k, own in best.items()}} if is_pass_or_fail(rewards) else {}
+        return {"best_of": best, **passes}
 
 
 @dataclass
 class Comparison:
-    prompts: list[Prompt]
-    """One for each completion: a prompt's samples are next to each other."""
-    samples: int
-    start: Side
-    run: Side
-    kl: list[float]
+    """The model is called `run`, and its baseline `start`, as in the files that are written."""
 
-    def metrics(self) -> dict[str, dict[str, Estimate]]:
-        start, run = (
-            {name: self._by_prompt(x) for name, x in side.measures.items()} for side in (self.start, self.run)
-        )
-        metrics = {}
-        if "reward" in run:
-            metrics["reward/mean"] = compare(np.mean, start["reward"], run["reward"])
-            metrics["reward/median"] = compare(np.median, start["reward"], run["reward"])
-            metrics["win_rate"] = {"run": estimate(np.mean, wins(start["reward"], run["reward"]))}
-        metrics["kl"] = {"run": estimate(np.mean, self._by_prompt(self.kl))}
-        judged = (name for name in run if not (np.isnan(start.get(name, nan)).all() or np.isnan(run[name]).all()))
-        return metrics | {name: compare(np.nanmean, start[name], run[name]) for name in judged if name != "reward"}
+    prompts: Sequence[Prompt]
+    samples: int
+    run: Side
+    start: Side | None = None
+    kl: np.ndarray | None = None
+    """Of each of the model's completions from the baseline, [prompts, samples], if the two read the same tokens."""
+
+    def metrics(self) -> Metrics:
+        run, start = self.run.measures, self.start.measures if self.start else {}
+        metrics = self._of_rewards(start.get("reward"), run["reward"]) if "reward" in run else {}
+        if self.kl is not None:
+            metrics["kl"] = {"run": estimate(np.mean, self.kl)}
+        others = (name for name in run if name != "reward" and _is_judged(run.get(name)))
+        return metrics | {
+            name: compare(np.nanmean, start[name] if _is_judged(start.get(name)) else None, run[name])
+            for name in others
+        }
 
     def side_by_side(self) -> list[dict[str, Any]]:
         def entry(side: Side, row: int) -> dict[str, Any]:
-            rewards = {name: values[row] for name, values in side.measures.items() if name.startswith("reward")}
-            sample = as_sample(self.prompts[row].record, side.episodes[row])
-            return {k: x for k, x in sample.items() if k != "finish"} | {
-                k: x for k, x in rewards.items() if not isnan(x)
-            }
+            rewards = {name: x.flat[row].item() for name, x in side.measures.items() if "reward" in name.split("/")[0]}
+            sample = as_sample(self.prompts[row // self.samples].record, side.episodes[row])
+            return sample | {name: x for name, x in rewards.items() if not isnan(x)}
 
         rows = []
-        for row, kl in enumerate(self.kl):
-            start, run = entry(self.start, row), entry(self.run, row)
-            del start["prompt"]
-            rows.append({"prompt": run.pop("prompt"), "start": start, "run": run, "kl": kl})
+        for row, episode in enumerate(self.run.episodes):
+            sides = {name: entry(side, row) for name, side in {"start": self.start, "run": self.run}.items() if side}
+            *_, prompt = (side.pop("prompt") for side in sides.values())
+            kl = {} if self.kl is None else {"kl": self.kl.flat[row].item()}
+            rows.append({"prompt": prompt, **sides, **kl, "row": episode.row})
         return rows
 
-    def _by_prompt(self, values: list[float]) -> np.ndarray:
-        return np.reshape(values, (-1, self.samples))
+    def _of_rewards(self, start: np.ndarray | None, run: np.ndarray) -> Metrics:
+        def by_prompt(figure: Callable[[np.ndarray], np.ndarray]) -> dict[str, Estimate]:
+            return compare(np.mean, None if start is None else figure(start), figure(run))
+
+        metrics = {"reward/mean": compare(np.mean, start, run), "reward/median": compare(np.median, start, run)}
+        if start is not None:
+            metrics["win_rate"] = {"run": estimate(np.mean, wins(start, run))}
+        if self.samples > 1:
+            name = "pass@" if is_pass_or_fail(run) and (start is None or is_pass_or_fail(start)) else "best_of_"
+            metrics[f"{name}{self.samples}"] = by_prompt(lambda rewards: best_of(self.samples, rewards))
+            metrics["alike_share"] = by_prompt(alike)
+        return metrics
 
 
-@torch.no_grad()
-def compare_models(
-    start: Source,
-    run: Source,
-    prompts: Sequence[Prompt],
-    formatter: Formatter,
-    config: EvaluateConfig,
-    placement: Placement,
-    progress: tuple[int, int],
-) -> Comparison:
-    """Only one of the two models is in memory at a time. The reward judges both at `progress`: a step of so many."""
-    environment = environment_for(config.env, config.reward_errors)
-    has_reward = config.reward is not None or (environment and environment.factory)
-    reward = RewardTerms.build(config.reward or NoReward(), placement) if has_reward else None
-    if reward:
-        reward.on_error, (reward.run.step, reward.run.steps) = config.reward_errors, progress
-        prepare_episodes(reward, environment, [[prompt.record for prompt in prompts]], formatter)
-    if environment:
-        environment.load_models(config.model, placement)
-    rows = [prompt for prompt in prompts for _ in range(config.samples)]
-    starts = starts_of(rows, [derive_seed(config.seed, "evaluate", row) for row in range(len(rows))], config.samples)
-    temperature = config.sampling.temperature or 1.0
-
-    def side_of(policy: Policy) -> Side:
-        sampler = builtin_sampler(policy, formatter, config.sampling)
-        return _side(Player(sampler, environment, policy.context), starts, sampler.engine.requests_at_once, reward)
-
-    policy = load_policy(run, placement)
-    run_side = side_of(policy)
-    run_logprobs = _logprobs(policy, run_side.episodes, temperature)
-    del policy
-    gc.collect()  # Patched layers refer to themselves.
-    policy = load_policy(start, placement)
-    start_side = side_of(policy)
-    if reward:
-        reward.require_a_score()
-    kl = run_logprobs - _logprobs(policy, run_side.episodes, temperature)
-    return Comparison(rows, config.samples, start_side, run_side, kl.tolist())
-
-
-def _side(player: Player, starts: list[Start], size: int, reward: RewardTerms | None) -> Side:
-    side = Side([], {})
-    for first in tqdm(range(0, len(starts), size), "Sampling", unit=" batches", delay=2, leave=False):
-        side.episodes += (episodes := player.play(batch := starts[first : first + size]))
-        if reward:
-            scores = score_episodes(reward, player, batch, episodes)
-            for name, values in {"reward": scores.total, **scores.terms}.items():
-                # A term that a dict has only for some rows is NaN for the others.
-                side.measures.setdefault(name, [nan] * len(starts))[first : first + size] = values.tolist()
-    side.measures["length"] = [done.sequence.targets for done in side.episodes]
-    side.measures["cut_share"] = [float(done.finish == "length") for done in side.episodes]
-    side.measures["diversity"] = diversity([done.sequence.target_ids for done in side.episodes])
-    side.measures |= interaction_measures(side.episodes)
-    return side
-
-
-def _logprobs(policy: Policy, episodes: list[Episode], temperature: float) -> torch.Tensor:
-    """Return the whole log-probability of each episode's turns."""
-    sequences = [episode.sequence for episode in episodes]
-    return completion_sums(policy.logprobs(sequences, temperature).cpu(), torch.tensor([x.targets for x in sequences]))
+def _is_judged(scores: np.ndarray | None) -> bool:
+    return scores is not None and not np.isnan(scores).all()

@@ -31,7 +31,9 @@ def estimate(statistic: Callable[..., Any], *arrays: np.ndarray) -> Estimate:
     return Estimate(float(statistic(*arrays)), float(low), float(high))
 
 
-def compare(statistic: Callable[..., Any], start: np.ndarray, run: np.ndarray) -> dict[str, Estimate]:
+def compare(statistic: Callable[..., Any], start: np.ndarray | None, run: np.ndarray) -> dict[str, Estimate]:
+    if start is None:
+        return {"run": estimate(statistic, run)}
     change = estimate(lambda start, run: statistic(run) - statistic(start), start, run)
     return {"start": estimate(statistic, start), "run": estimate(statistic, run), "change": change}
 

@@ -70,8 +70,9 @@ def _environment(sample: Sample) -> Any:
     return sample.record.environment if sample.run.has_env else MISSING
 
 
-def _ids(sample: Sample) -> list[int]:
-    return list(sample.record.ids)
+def _ids(sample: Sample) -> Any:
+    """A text that was read from a file has no ids."""
+    return MISSING if sample.record.ids is None else list(sample.record.ids)
 
 
 _VERL: dict[str, Argument] = {

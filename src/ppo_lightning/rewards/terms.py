@@ -78,6 +78,36 @@ class Scores(NamedTuple):
     spans: list[list[Span]]
     """The parts of each standardised score that belong to some of its completion's characters."""
 
+    def replaced(self, rows: Sequence[int], others: "Scores") -> "Scores":
+        """Return these scores with `others` in the place of `rows`. Failures and unjudged rows count for both."""
+
+        def merged(own: Tensor | None, new: Tensor | None) -> Tensor:
+            result = torch.full_like(self.total, math.nan) if own is None else own.clone()
+            result[list(rows)] = math.nan if new is None else new
+            return result
+
+        spans = dict(enumerate(self.spans)) | dict(zip(rows, others.spans, strict=True))
+        return Scores(
+            merged(self.total, others.total),
+            merged(self.standardised, others.standardised),
+            {name: merged(self.terms.get(name), others.terms.get(name)) for name in self.terms | others.terms},
+            self.failed + others.failed,
+            self.unjudged + others.unjudged,
+            [*spans.values()],
+        )
+
+    def as_written(self, row: int) -> tuple[float, dict[str, float]]:
+        """Return a completion's total, and the terms that have judged it by their own names, for a file.
+
+        Each has the fewest digits that tell its float32, so that a reward of 0.1 is written as 0.1.
+        """
+        terms = {name.removeprefix("reward/").removeprefix("terms/"): x[row] for name, x in self.terms.items()}
+        return _shortest(self.total[row]), {name: _shortest(x) for name, x in terms.items() if not x.isnan()}
+
+
+def _shortest(score: Tensor) -> float:
+    return float(str(score.numpy()))
+
 
 @dataclass
 class WeightedTerm:
@@ -134,9 +164,10 @@ class RewardTerms:
         function = Function(UserFunction(instantiated(reward)))
         return cls([WeightedTerm(function.name, function)])
 
-    def prepare(self, sources: Iterable[Sequence[Record]], formatter: Formatter) -> None:
+    def prepare(self, sources: Iterable[Sequence[Record]], formatter: Formatter | None) -> None:
         """Before the model loads, refuse prompts that could not be scored, and say what each term will be given."""
-        self.run.formatted_prompt = lambda record: formatter.with_variables(record.variables).prompt_text(record.prompt)
+        if formatter:
+            self.run.formatted_prompt = lambda row: formatter.with_variables(row.variables).prompt_text(row.prompt)
         notes = []
         for prompts in filter(None, sources):
             for term in self.terms:

@@ -65,6 +65,11 @@ def leave_one_out(rewards: Tensor) -> Tensor:
     return (rewards - rewards.mean(1, keepdim=True)) * size / (size - 1)
 
 
+def is_all_alike(rewards: Tensor) -> Tensor:
+    """Tell which groups' rewards [groups, completions] are all equal, and so favour no completion: [groups]."""
+    return (rewards == rewards[:, :1]).all(1)
+
+
 def completion_sums(values: Tensor, lengths: Tensor) -> Tensor:
     """Return the sum of `values` [tokens] over each completion, [completions]."""
     return torch.stack([own.sum() for own in values.split(lengths.tolist())])

@@ -14,6 +14,30 @@ def clipped_policy_loss(
     return torch.maximum(plain, clipped), clipped > plain
 
 
+def cispo_loss(
+    log_ratio: Tensor, advantages: Tensor, clip: float, clip_high: float | None = None
+) -> tuple[Tensor, Tensor]:
+    """Return CISPO's loss (MiniMax, 2025), and where clipping took effect. All tensors are [tokens].
+
+    It clips the ratio that weighs a token's gradient, where PPO's surrogate drops the gradient of a clipped token.
+    """
+    ratio = log_ratio.detach().exp()
+    weight = ratio.clamp(1 - clip, 1 + (clip_high or clip))
+    return -weight * advantages * log_ratio, weight != ratio
+
+
+POLICY_LOSSES = {"ppo": clipped_policy_loss, "cispo": cispo_loss}
+
+
+def token_weights(units: Tensor, is_counted: Tensor) -> Tensor:
+    """Return weights under which each unit's counted tokens add up to 1, and the others are 0. All are [tokens].
+
+    `units` numbers what is to weigh alike: each token, each completion, or each prompt.
+    """
+    counted = is_counted.float()
+    return counted / torch.bincount(units, counted).clamp(min=1)[units]
+
+
 def clipped_value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> tuple[Tensor, Tensor]:
     """Return half the pessimistic squared error, and where clipping took effect. All tensors are [tokens]."""
     plain = (values - returns).square()
@@ -24,3 +48,16 @@ def clipped_value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip
 def bradley_terry_loss(chosen: Tensor, rejected: Tensor, margin: float) -> Tensor:
     """Return the negative log-likelihood that the chosen side wins by `margin`. All tensors are [pairs]."""
     return softplus(rejected - chosen + margin)
+
+
+def dpo_loss(log_ratios: Tensor, beta: float) -> Tensor:
+    """Return DPO's loss (Rafailov et al., 2023), [pairs].
+
+    `log_ratios` [pairs, 2] are those of the policy to the reference, over the chosen and the rejected completion.
+    """
+    return bradley_terry_loss(beta * log_ratios[:, 0], beta * log_ratios[:, 1], margin=0.0)
+
+
+def pair_accuracy(scores: Tensor) -> Tensor:
+    """Return how often the first of `scores` [pairs, 2] is the larger. A tie counts as half."""
+    return (torch.sign(scores[:, 0] - scores[:, 1]).mean() + 1) / 2

@@ -1,7 +1,7 @@
 """From prompts to a rollout: episodes, and how the policy, the critic and the reference score them."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -24,13 +24,26 @@ from ppo_lightning.stopwatch import Stopwatch
 
 
 @dataclass
-class Rollout:
-    """Tensors are on the host. They are [tokens], over all completions end to end, unless they say otherwise."""
+class Played:
+    """Episodes with their rewards."""
 
     prompts: Sequence[Prompt]
     episodes: list[Episode]
     scores: Scores
     """The reward as it was given, with its terms."""
+
+    def replaced(self, rows: Sequence[int], others: "Played") -> "Played":
+        """Return these episodes with `others` in the place of `rows`, whose groups they take over."""
+        prompts, episodes = [*self.prompts], [*self.episodes]
+        for row, prompt, episode in zip(rows, others.prompts, others.episodes, strict=True):
+            prompts[row], episodes[row] = prompt, replace(episode, group=episodes[row].group)
+        return Played(prompts, episodes, self.scores.replaced(rows, others.scores))
+
+
+@dataclass
+class Rollout(Played):
+    """Tensors are on the host. They are [tokens], over all completions end to end, unless they say otherwise."""
+
     logprobs: Tensor
     reference_logprobs: Tensor
     values: Tensor
@@ -68,13 +81,15 @@ class Rollout:
         """Nats from the reference, [episodes]."""
         return completion_sums(self.logprobs - self.reference_logprobs, self.lengths)
 
-    def samples(self, has_values: bool) -> list[dict[str, Any]]:
-        totals, values = self.scores.total.tolist(), self.values.split(self.lengths.tolist())
+    def samples(self, has_values: bool, **figures: Tensor) -> list[dict[str, Any]]:
+        """Return each episode as the logs have it, with any further `figures` [episodes]."""
+        columns = {name: x.tolist() for name, x in {"reward": self.scores.total, "kl": self.kl, **figures}.items()}
+        values = self.values.split(self.lengths.tolist())
         return [
-            as_sample(prompt.record, episode, own.tolist() if has_values else None) | {"reward": total, "kl": kl}
-            for prompt, episode, total, kl, own in zip(
-                self.prompts, self.episodes, totals, self.kl.tolist(), values, strict=True
-            )
+            as_sample(prompt.record, episode, values[row].tolist() if has_values else None)
+            | {name: column[row] for name, column in columns.items()}
+            | {"terms": self.scores.as_written(row)[1], "row": episode.row}
+            for row, (prompt, episode) in enumerate(zip(self.prompts, self.episodes, strict=True))
         ]
 
 
@@ -90,25 +105,25 @@ class Collector:
     ranks: Ranks
 
     @torch.no_grad()
-    def collect(
-        self, prompts: Sequence[Prompt], seeds: Sequence[int], group_size: int, stopwatch: Stopwatch
-    ) -> Rollout:
+    def play(self, prompts: Sequence[Prompt], seeds: Sequence[int], group_size: int, stopwatch: Stopwatch) -> Played:
         """Return an episode for each prompt. Each `group_size` of them in a row are the same prompt."""
         starts, waited_s = starts_of(prompts, seeds, group_size), self.player.waited_s
         with stopwatch("sample"):
             episodes = self.ranks.map(self.player.play, starts)
         if self.player.rules:
-            stopwatch.seconds["env_wait"] = self.player.waited_s - waited_s
+            stopwatch.seconds["env_wait"] += self.player.waited_s - waited_s
         with stopwatch("reward"), torch.autocast(self.actor_critic.policy.device.type, enabled=False):
-            scores = score_episodes(self.reward, self.player, starts, episodes)
+            return Played(prompts, episodes, score_episodes(self.reward, self.player, starts, episodes))
+
+    @torch.no_grad()
+    def score(self, played: Played, stopwatch: Stopwatch) -> Rollout:
+        """Add what the policy, the critic and the reference make of each token."""
+        episodes, temperature = played.episodes, self.player.sampler.settings.temperature
         with stopwatch("score"):
-            sequences, temperature = (
-                [episode.sequence for episode in episodes],
-                self.player.sampler.settings.temperature,
-            )
+            sequences = [episode.sequence for episode in episodes]
             logprobs, values = self._logprobs_and_values(episodes, sequences, temperature)
             reference_logprobs = self._score(partial(self.reference.logprobs, temperature=temperature), sequences)
-        return Rollout(prompts, episodes, scores, logprobs, reference_logprobs, values)
+        return Rollout(played.prompts, episodes, played.scores, logprobs, reference_logprobs, values)
 
     @property
     def reuse_of_logprobs(self) -> Status:

@@ -5,6 +5,8 @@ import re
 from bisect import bisect_left
 from collections.abc import Sequence
 
+from ppo_lightning.data.examples import Prompt
+from ppo_lightning.data.record import Record
 from ppo_lightning.generation.engine import Engine
 from ppo_lightning.generation.sampler import Sampler
 from ppo_lightning.rewards.answers import Outcome, Span
@@ -17,10 +19,7 @@ _NOT_CONTENT = re.compile(r"(?s)\A.*</think>|<tool_call>.*?</tool_call>")
 
 def score_episodes(reward: RewardTerms, player: Player, starts: Sequence[Start], episodes: Sequence[Episode]) -> Scores:
     """Return the scores, and add them to the episodes' rewards: a span's on its last token, and the rest at the end."""
-    records = [
-        episode.record(start.prompt.record)._replace(environment=player.environments.get(start.seed))
-        for start, episode in zip(starts, episodes, strict=True)
-    ]
+    records = records_of(player, [start.prompt for start in starts], [start.seed for start in starts], episodes)
     of_environment = [*map(_environments_outcome, episodes)] if player.rules else None
     scores = reward.score(records, [record.completion for record in records], of_environment)
     for episode, total, spans in zip(episodes, scores.standardised.tolist(), scores.spans, strict=True):
@@ -28,6 +27,16 @@ def score_episodes(reward: RewardTerms, player: Player, starts: Sequence[Start],
             episode.rewards[_last_token(span, episode, player.sampler)] += span.score
         episode.rewards[-1] = total - sum(episode.rewards[:-1])
     return scores
+
+
+def records_of(
+    player: Player, prompts: Sequence[Prompt], seeds: Sequence[int], episodes: Sequence[Episode]
+) -> list[Record]:
+    """Return what a reward scores of the episodes that `player` has last played."""
+    return [
+        episode.record(prompt.record)._replace(environment=player.environments.get(seed))
+        for prompt, seed, episode in zip(prompts, seeds, episodes, strict=True)
+    ]
 
 
 def _environments_outcome(episode: Episode) -> Outcome:

@@ -2,10 +2,13 @@
 
 import logging
 from collections.abc import Iterator
+from math import copysign
 from statistics import fmean
 from typing import Any
 
 from lightning import Callback, Trainer
+
+from ppo_lightning.config.stages import PPOConfig
 
 log = logging.getLogger(__name__)
 
@@ -14,12 +17,15 @@ FIRST_SAMPLES, LATEST_SAMPLES = 64, 160
 CRITIC_STEPS = 50
 RISE = 0.3
 """How far a share must be above the starting model's."""
+LENGTH_CORRELATION, LENGTH_CHANGE = 0.7, 1.25
+"""The reward must follow length this closely, and length must have gone its way by this factor."""
 
 Metrics = dict[str, float]
 
 
 class Health(Callback):
-    def __init__(self, rollout_size: int) -> None:
+    def __init__(self, config: PPOConfig) -> None:
+        self.config, rollout_size = config, config.ppo.rollout_size
         self.first_steps = max(-(-FIRST_SAMPLES // rollout_size), 2)
         self.latest_steps = max(-(-LATEST_SAMPLES // rollout_size), 5)
         self.first: list[Metrics] = []
@@ -52,6 +58,12 @@ class Health(Callback):
                 "There is nothing to learn from. Check the reward on samples.jsonl, give partial credit, raise "
                 "sampling.max_new_tokens, or run stage=sft first.",
             )
+        cut_share = min(x["completion/cut_share"] for x in self.latest[-self.first_steps :])
+        if self.config.ppo.mask_truncated and cut_share == 1:
+            yield (
+                "every completion is cut by length",
+                "ppo.mask_truncated then leaves nothing to learn from. Raise sampling.max_new_tokens, or remove it.",
+            )
         explained = [x.get("critic/explained_variance", 1) for x in self.latest[-CRITIC_STEPS:]]
         if len(explained) == CRITIC_STEPS and max(explained[CRITIC_STEPS // 2 :]) < 0.02:
             yield (
@@ -78,6 +90,18 @@ class Health(Callback):
                 "entropy is collapsing",
                 "The policy has nearly stopped exploring. Unless it has solved the task, raise ppo.kl.coef or "
                 "ppo.entropy_coef.",
+            )
+        correlation, growth = (
+            now.get("reward/length_correlation", 0),
+            now["completion/length"] / start["completion/length"],
+        )
+        follows_length = abs(correlation) > LENGTH_CORRELATION and growth ** copysign(1, correlation) > LENGTH_CHANGE
+        if follows_length and self.config.reward.kind != "length":
+            yield (
+                "the reward has become a matter of length",
+                f"Their correlation is {correlation:.2f}, and completions have gone from "
+                f"{start['completion/length']:.0f} to {now['completion/length']:.0f} tokens. Unless that is meant, "
+                "offset it with a length term, or train the reward model on pairs of like length.",
             )
         shares = {
             "empty_share": ("many completions are empty", "Give them a low reward.empty_score, or raise ppo.kl.coef."),

@@ -1,5 +1,6 @@
 """The run's logs: `config.yaml`, `metrics.jsonl`, `samples.jsonl` and TensorBoard."""
 
+import re
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,8 +18,9 @@ from ppo_lightning.rollout.samples import transcript
 from ppo_lightning.runs.run_folder import RunFolder
 from ppo_lightning.terminal import printable
 
-SAMPLES_A_STEP = 8
 TEXT_EVERY = 10
+SHOWN_SAMPLES, SHOWN_EXTREMES = 8, 2
+"""How many samples TensorBoard shows of a step, and how many of its best and of its worst."""
 
 
 class JsonLinesLogger(Logger):
@@ -82,6 +84,11 @@ class RunLog(Callback):
                 flush_secs=5,
             )
             trainer.loggers.append(self.board)
+            charts = {
+                title: ["Multiline", [f"^{re.escape(x)}$" for x in names]]
+                for title, names in module.spec.dashboard.items()
+            }
+            self.board.experiment.add_custom_scalars({"Overview": charts})
         if kind == "csv":
             trainer.loggers.append(CSVLogger(self.folder.csv, name="", flush_logs_every_n_steps=10))
         elif kind == "wandb":
@@ -104,17 +111,24 @@ class RunLog(Callback):
                 self.board.experiment.file_writer.add_summary(summary)
 
     def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
-        samples = module.samples[:SAMPLES_A_STEP]
-        self._write(samples, trainer.global_step)
-        if trainer.global_step == 1 or trainer.global_step % TEXT_EVERY == 0:
-            self._show("samples/train", [{"policy": sample} for sample in samples], trainer.global_step)
+        samples, step = module.samples, trainer.global_step
+        self._write(samples, step)
+        if step == 1 or step % TEXT_EVERY == 0:
+            ranked = sorted(samples, key=lambda sample: -sample["reward"])
+            shown = {
+                "train": samples[:SHOWN_SAMPLES],
+                "best": ranked[:SHOWN_EXTREMES],
+                "worst": ranked[::-1][:SHOWN_EXTREMES],
+            }
+            for name, own in shown.items():
+                self._show(f"samples/{name}", [{"policy": sample} for sample in own], step)
 
     def on_validation_end(self, trainer: Trainer, module: Any) -> None:
-        samples = module.samples[:SAMPLES_A_STEP]
+        samples = module.samples[:SHOWN_SAMPLES]
         if trainer.sanity_checking:
             self._first_samples = samples
         elif not module.spec.samples_in_training:
-            self._write(samples, trainer.global_step)
+            self._write(module.samples, trainer.global_step)
         pairs = [{"start": first, "policy": now} for first, now in zip(self._first_samples, samples, strict=False)]
         self._show("samples/validation", pairs, trainer.global_step)
 
@@ -134,7 +148,7 @@ class RunLog(Callback):
 
     def _write(self, samples: list[dict[str, Any]], step: int) -> None:
         with self.folder.samples.open("a", encoding="utf-8") as file:
-            file.writelines(json_line({"step": step, **sample}) for sample in samples)
+            file.writelines(json_line({"step": step, **sample}) for sample in samples[: self.config["log_samples"]])
 
     def _show(self, tag: str, rows: list[dict[str, dict[str, Any]]], step: int) -> None:
         if self.board and rows:

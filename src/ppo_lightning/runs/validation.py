@@ -1,11 +1,15 @@
 """When to validate, what validation found, and when to stop early."""
 
+import logging
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from lightning import Callback, Trainer
 
+from ppo_lightning.config.changes import algorithm_changes
 from ppo_lightning.errors import UserError
+
+log = logging.getLogger(__name__)
 
 
 class Goal(NamedTuple):
@@ -28,6 +32,8 @@ class Validation(Callback):
     patience: int | None
     needed: str | None = None
     """A metric that a sweep will ask for."""
+    true_reward: dict[str, Any] | None = None
+    """The settings of `validation.reward`. A best step counts only under those with which it was found."""
     before: dict[str, float] = field(default_factory=dict)
     latest: dict[str, float] = field(default_factory=dict)
     latest_step: int = 0
@@ -62,9 +68,14 @@ class Validation(Callback):
             trainer.should_stop |= self.has_lost_patience
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            name: getattr(self, name) for name in ("before", "latest", "latest_step", "best", "best_step", "since_best")
-        }
+        names = ("true_reward", "before", "latest", "latest_step", "best", "best_step", "since_best")
+        return {name: getattr(self, name) for name in names}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        vars(self).update(state_dict)
+        true_reward, saved = self.true_reward, {"true_reward": None} | state_dict
+        vars(self).update(saved, true_reward=true_reward)
+        if algorithm_changes({"reward": saved["true_reward"] or {}}, {"reward": true_reward or {}}):
+            log.warning("validation.reward has changed, so the best step is chosen among those from here on.")
+            self.best, self.best_step, self.since_best = {}, 0, 0
+            for metrics in (self.before, self.latest):
+                metrics.pop("val/true_reward", None)

@@ -10,9 +10,11 @@ from ppo_lightning.rollout.collector import Rollout
 
 
 def _gae(rewards: Tensor, rollout: Rollout, config: PPOConfig) -> tuple[Tensor, Tensor]:
-    discounts = turn_discounts(rollout.turn_lengths, config.ppo.turn_gamma)
-    advantages, returns = gae(rewards, rollout.values, rollout.lengths, config.ppo.gamma, config.ppo.lam, discounts)
-    return whiten(advantages) if config.ppo.whiten_advantages else advantages, returns
+    ppo, discounts = config.ppo, turn_discounts(rollout.turn_lengths, config.ppo.turn_gamma)
+    advantages, returns = gae(rewards, rollout.values, rollout.lengths, ppo.gamma, ppo.lam, discounts)
+    if ppo.critic_lam is not None:
+        _, returns = gae(rewards, rollout.values, rollout.lengths, ppo.gamma, ppo.critic_lam, discounts)
+    return whiten(advantages) if ppo.whiten_advantages else advantages, returns
 
 
 def _grpo(rewards: Tensor, rollout: Rollout, config: PPOConfig) -> tuple[Tensor, Tensor]:

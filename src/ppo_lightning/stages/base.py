@@ -1,4 +1,4 @@
-"""What the three stages share: how a stage meets Lightning, from loading to reporting and checkpoints."""
+"""What all stages share: how a stage meets Lightning, from loading to reporting and checkpoints."""
 
 import gc
 import logging
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 
 from ppo_lightning.config.changes import algorithm_changes
+from ppo_lightning.config.rewards import RewardSettings
 from ppo_lightning.config.stages import FORMAT_VERSION, StageConfig
 from ppo_lightning.data.formatter import Formatter, TextFormat
 from ppo_lightning.errors import UserError
@@ -24,6 +25,7 @@ from ppo_lightning.models.loading import Placement
 from ppo_lightning.models.summary import describe_training
 from ppo_lightning.models.weights import fingerprint_of, load_trained_state, trained_state
 from ppo_lightning.pretrained import Source, locate_model
+from ppo_lightning.rewards.protocol import Reward
 from ppo_lightning.seeding import derive_seed
 from ppo_lightning.stages.datamodule import DataModule
 from ppo_lightning.stages.export import Trained, export_model
@@ -55,6 +57,8 @@ class Stage(LightningModule, Generic[Config]):
         self.automatic_optimization = False
         self.is_built = False
         self.validation_metrics: dict[str, float] = {}
+        self.validation_reward: RewardSettings | Reward | None = None
+        """A reward that is only measured, by a stage that trains on its own samples."""
         self.samples: list[dict[str, Any]] = []
         """Of the latest training step or validation: dicts of `prompt`, `completion` and whatever else is known."""
         for note in config.idle_settings():

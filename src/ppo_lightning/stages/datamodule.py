@@ -1,8 +1,8 @@
-"""The one DataModule, for all three stages."""
+"""The one DataModule, for every stage."""
 
 import logging
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from lightning import LightningDataModule
@@ -67,8 +67,15 @@ class DataModule(LightningDataModule):
         order = Order(len(self.mix.train), size, derive_seed(self.config.seed, "mix"), full_batches=True)
         return [self.mix.train[row] for row in order.batch(update)]
 
+    def spare_batch(self, number: int) -> list[Any]:
+        """Return a step's worth of prompts from an order of their own, so that taking them moves no later step's."""
+        order = replace(self.order, seed=derive_seed(self.config.seed, "spare"))
+        return [self.split.train[row] for row in order.batch(number)]
+
     def _read_mix(self, mix: MixSettings, model: Source) -> Split:
-        reader = DataReader.for_exchanges(DataSettings(train=mix.train, max_length=mix.max_length), model)
+        reader = DataReader.for_exchanges(
+            DataSettings(train=mix.train, max_length=mix.max_length, split_seed=self.config.data.split_seed), model
+        )
         reader.reading = self.reading
         try:
             split = read_split(reader, self.config.seed, self.config.most_held_out)

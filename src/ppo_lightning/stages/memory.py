@@ -10,7 +10,7 @@ import psutil
 from ppo_lightning.budget import FEW_ROWS, Budget
 from ppo_lightning.config.groups import AdapterSettings, LoraSettings, NoAdapter, PromptSettings
 from ppo_lightning.config.ppo import SeparateCritic
-from ppo_lightning.config.rewards import ModelTerm
+from ppo_lightning.config.rewards import ModelTerm, RewardSettings, local_models
 from ppo_lightning.config.stages import StageConfig
 from ppo_lightning.generation.batch import LENGTH_STEP
 from ppo_lightning.generation.choosing import COPY_SHARE
@@ -44,6 +44,11 @@ class Workload:
     has_reference: bool = False
     critic: SeparateCritic | None = None
     reward_models: Sequence[ModelTerm] = ()
+
+    def with_reward(self, reward: RewardSettings | Callable[..., Any] | None) -> "Workload":
+        """Return it with the models of a further reward. What a function loads is not known."""
+        more = () if callable(reward) else local_models(reward)
+        return replace(self, reward_models=(*self.reward_models, *more))
 
 
 @dataclass

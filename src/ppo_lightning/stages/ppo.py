@@ -13,6 +13,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from ppo_lightning.blocks import allow_checkpointing
 from ppo_lightning.config.envs import NoEnvironment
 from ppo_lightning.config.ppo import SeparateCritic
+from ppo_lightning.config.rewards import local_models
 from ppo_lightning.config.stages import PPOConfig
 from ppo_lightning.data.buffer import Experience
 from ppo_lightning.data.examples import Prompt
@@ -34,13 +35,17 @@ from ppo_lightning.models.weights import fingerprint_of
 from ppo_lightning.pretrained import locate
 from ppo_lightning.rewards.protocol import Reward
 from ppo_lightning.rewards.terms import RewardTerms
+from ppo_lightning.rewards.true_reward import TrueReward
 from ppo_lightning.rl.advantages import completion_sums, with_kl_penalty, with_totals
 from ppo_lightning.rl.kl import KLController
 from ppo_lightning.rl.moments import RunningMoments
-from ppo_lightning.rollout.collector import Collector, Rollout
+from ppo_lightning.rollout.collector import Collector, Played, Rollout
+from ppo_lightning.rollout.credit import records_of
 from ppo_lightning.rollout.player import Player
 from ppo_lightning.rollout.preparing import prepare_episodes
+from ppo_lightning.rollout.resampling import resampled
 from ppo_lightning.runs.health import Health
+from ppo_lightning.runs.over_optimisation import OverOptimisation
 from ppo_lightning.runs.validation import Goal
 from ppo_lightning.seeding import derive_seed
 from ppo_lightning.stages.advantages import ADVANTAGES
@@ -48,8 +53,15 @@ from ppo_lightning.stages.base import Stage
 from ppo_lightning.stages.datamodule import VALIDATION_BATCH
 from ppo_lightning.stages.memory import Workload
 from ppo_lightning.stages.ppo_job import ppo_card_line, ppo_notes, ppo_preview, ppo_workload
-from ppo_lightning.stages.ppo_loss import mix_loss, ppo_loss, token_means
-from ppo_lightning.stages.ppo_metrics import Means, critic_metrics, step_metrics, validation_metrics
+from ppo_lightning.stages.ppo_loss import loss_weights, mix_loss, ppo_loss, token_means
+from ppo_lightning.stages.ppo_metrics import (
+    PPO_DASHBOARD,
+    Means,
+    critic_metrics,
+    group_metrics,
+    step_metrics,
+    validation_metrics,
+)
 from ppo_lightning.stages.spec import StageSpec
 from ppo_lightning.stopwatch import Stopwatch
 from ppo_lightning.transfers import upload
@@ -60,7 +72,7 @@ class PPOModule(Stage[PPOConfig]):
 
     `reward`, if given, takes the place of `config.reward`. A loaded `model` and its `tokenizer` take that of
     `config.model.name`, and a copy of it is trained. `env` takes that of `config.env.factory`, and `tools` join
-    `config.env.tools`.
+    `config.env.tools`. `validation_reward` is logged as `val/true_reward`, and never trained on.
     """
 
     stage = "ppo"
@@ -78,6 +90,7 @@ class PPOModule(Stage[PPOConfig]):
         tokenizer: PreTrainedTokenizerBase | None = None,
         env: Callable[[], Any] | None = None,
         tools: Sequence[Callable[..., Any]] = (),
+        validation_reward: Reward | None = None,
     ) -> None:
         super().__init__(config)
         self.use_loaded(model, tokenizer)
@@ -87,6 +100,7 @@ class PPOModule(Stage[PPOConfig]):
         if env and config.env.kind == "user":
             raise UserError("env= and a simulated user would both answer the model. Give one of them.")
         self._own_environment = env, tools
+        self.validation_reward = validation_reward
         self.kl_controller = KLController(config.ppo.kl.coef, config.ppo.kl.target, config.ppo.kl.horizon)
         self.reward_moments = RunningMoments()
         self.val_means = Means()
@@ -95,24 +109,34 @@ class PPOModule(Stage[PPOConfig]):
     def training_step(self, prompts: Sequence[Prompt]) -> dict[str, Any]:
         step, stopwatch, kl_coef = self.global_step + 1, Stopwatch(self.placement.device), self.kl_controller.coef
         with stopwatch("step"):
-            rollout = self.collect(prompts, step, stopwatch)
+            rollout, first_draw = self.collect(prompts, step, stopwatch)
             with changing_weights():
                 rewards = self.shape_rewards(rollout)
                 self.data.buffer.fill(experience := self.to_experience(rollout, rewards))
                 with stopwatch("update"):
                     updates = self.learn(step)
                 self.kl_controller.update(rollout.kl.mean().item(), len(rollout.episodes))
-        self.samples = rollout.samples(self.config.has_critic)
-        metrics = step_metrics(rollout, stopwatch) | (critic_metrics(experience) if self.critic else {})
+        advantages = completion_sums(experience.advantages, rollout.lengths) / rollout.lengths
+        self.samples = rollout.samples(self.config.has_critic, advantage=advantages)
+        metrics = step_metrics(rollout, stopwatch) | group_metrics(first_draw, rollout, self.config)
+        metrics |= critic_metrics(experience) if self.critic else {}
         shaped = completion_sums(rewards, rollout.lengths).mean()
         return self.finish_step(metrics | updates | {"reward/shaped": shaped, "policy/kl_coef": kl_coef})
 
-    def collect(self, prompts: Sequence[Prompt], step: int, stopwatch: Stopwatch) -> Rollout:
-        """Sample a group of episodes for each prompt."""
-        size = self.config.group_size
-        prompts = [prompt for prompt in prompts for _ in range(size)]
+    def collect(self, prompts: Sequence[Prompt], step: int, stopwatch: Stopwatch) -> tuple[Rollout, Played]:
+        """Sample a group of episodes for each prompt. Return the rollout, and what it was before any resampling."""
+        size, rounds, collector = self.config.group_size, self.config.ppo.resample_rounds, self.collector
+
+        def play(prompts: Sequence[Prompt], *occasion: int) -> Played:
+            rows = [prompt for prompt in prompts for _ in range(size)]
+            return collector.play(rows, self._seeds(range(len(rows)), *occasion), size, stopwatch)
+
+        def play_others(round_: int, groups: int) -> Played:
+            return play(self.data.spare_batch((step - 1) * rounds + round_)[:groups], step, round_)
+
         self._catch_up()
-        return self.collector.collect(prompts, self._seeds(range(len(prompts)), step), size, stopwatch)
+        first_draw = play(prompts, step)
+        return collector.score(resampled(first_draw, size, rounds, play_others), stopwatch), first_draw
 
     def shape_rewards(self, rollout: Rollout) -> Tensor:
         """Return each token's reward, [tokens]. Scaling, clipping and the cut penalty act on an episode's total."""
@@ -132,7 +156,7 @@ class PPOModule(Stage[PPOConfig]):
         rewards = with_kl_penalty(rewards, rollout.logprobs - rollout.reference_logprobs, kl_coef)
         advantages, returns = ADVANTAGES[self.config.ppo.advantage](rewards, rollout, self.config)
         known = rollout.logprobs, rollout.sampler_logprobs, rollout.reference_logprobs, rollout.values
-        return Experience(rollout.sequences, *known, advantages, returns)
+        return Experience(rollout.sequences, *known, advantages, returns, loss_weights(rollout, self.config))
 
     def learn(self, step: int) -> dict[str, Any]:
         """Update on each minibatch of each epoch, or until the policy has moved by `ppo.kl.stop`."""
@@ -172,10 +196,17 @@ class PPOModule(Stage[PPOConfig]):
     def validation_step(self, prompts: Sequence[Prompt], batch_idx: int) -> None:
         # Every validation has the same noise, so what changes from one to the next is the policy.
         rows = range(batch_idx * VALIDATION_BATCH, batch_idx * VALIDATION_BATCH + len(prompts))
+        seeds, stopwatch = self._seeds(rows, "validation"), Stopwatch(self.placement.device)
         self._catch_up()
-        rollout = self.collector.collect(prompts, self._seeds(rows, "validation"), 1, Stopwatch(self.placement.device))
-        self.val_means.add(validation_metrics(rollout))
-        self.samples += rollout.samples(self.config.has_critic)
+        rollout = self.collector.score(self.collector.play(prompts, seeds, 1, stopwatch), stopwatch)
+        figures = {}
+        if self.true_reward:
+            with torch.autocast(self.placement.device.type, enabled=False):
+                figures["true_reward"] = self.true_reward.score(
+                    records_of(self.player, prompts, seeds, rollout.episodes)
+                )
+        self.val_means.add(validation_metrics(rollout) | {f"val/{name}": x for name, x in figures.items()})
+        self.samples += rollout.samples(self.config.has_critic, **figures)
 
     def on_validation_epoch_end(self) -> None:
         if self.data.mix and (rows := self.data.mix.val):
@@ -193,6 +224,9 @@ class PPOModule(Stage[PPOConfig]):
         prepare_episodes(
             self.reward, self.environment, [train, val] if self.config.data.val else [train + val], self.data.formatter
         )
+        self.true_reward = self.validation_reward and TrueReward(self.validation_reward, self.reward, placement)
+        if self.true_reward:
+            self.true_reward.prepare(val, self.data.formatter)
         if self.environment:
             self.environment.load_models(self.config.model, placement)
         super().load_for_training(placement)
@@ -219,7 +253,8 @@ class PPOModule(Stage[PPOConfig]):
         return Collector(self.player, *models, self.reward, self.config.minibatch_size, self.ranks)
 
     def workload(self) -> Workload:
-        return replace(super().workload(), reward_models=()) if self._own_reward else super().workload()
+        of_config = () if self._own_reward else local_models(self.config.reward)
+        return replace(super().workload(), reward_models=of_config).with_reward(self.validation_reward)
 
     def build(self, placement: Placement, formatter: Formatter) -> None:
         if placement.for_export:
@@ -306,8 +341,8 @@ class PPOModule(Stage[PPOConfig]):
         self.sampler.engine.sync_weights(self.global_step)
         self.reward.run.step, self.reward.run.steps = self.global_step, self.trainer.max_steps
 
-    def _seeds(self, rows: range, occasion: int | str) -> list[int]:
-        return [derive_seed(self.config.seed, "sample", occasion, row) for row in rows]
+    def _seeds(self, rows: range, *occasion: int | str) -> list[int]:
+        return [derive_seed(self.config.seed, "sample", *occasion, row) for row in rows]
 
 
 SPEC = StageSpec(
@@ -324,6 +359,7 @@ SPEC = StageSpec(
     exports_best=False,  # A reward means little without its KL.
     samples_in_training=True,
     mix=lambda config: config.mix if config.mix.train else None,
-    callbacks=lambda config: [Health(config.ppo.rollout_size)],
+    callbacks=lambda config: [Health(config), OverOptimisation()],
+    dashboard=PPO_DASHBOARD,
     notes=ppo_notes,
 )

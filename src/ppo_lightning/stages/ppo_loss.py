@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from ppo_lightning.config.stages import PPOConfig
@@ -9,27 +10,35 @@ from ppo_lightning.data.buffer import Experience
 from ppo_lightning.models.actor_critic import ActorCritic, TokenScores
 from ppo_lightning.models.policy import Policy
 from ppo_lightning.rl.kl import k3
-from ppo_lightning.rl.losses import clipped_policy_loss, clipped_value_loss
+from ppo_lightning.rl.losses import POLICY_LOSSES, clipped_value_loss, token_weights
+from ppo_lightning.rollout.collector import Rollout
 from ppo_lightning.sequences import Tokens
 from ppo_lightning.stages.updater import Loss
-from ppo_lightning.transfers import upload
 
 
 def ppo_loss(models: ActorCritic, minibatch: Experience, config: PPOConfig, kl_coef: float) -> Loss:
     """Return PPO's loss. It measures the sums of what is logged, and the largest `gap` to the sampler."""
-    weights, device = minibatch.weights(config.ppo.average_by), models.policy.device
+    minibatch = minibatch.normalised()
 
     def measure(rows: list[int]) -> dict[str, Tensor]:
-        experience = minibatch.select(rows).to(device)
+        experience = minibatch.select(rows).to(models.policy.device)
         now = models.score(experience.sequences, config.sampling.temperature, entropy=config.ppo.entropy_coef > 0)
         losses, logged = token_losses(now, experience, config, kl_coef)
         return {
-            "loss": (losses * upload(weights[minibatch.tokens_of(rows)], device)).sum(),
+            "loss": (losses * experience.weights).sum(),
             "gap": (now.logprobs - experience.sampler_logprobs).abs().max(),
             **{name: values.float().sum() for name, values in logged.items()},
         }
 
     return Loss(minibatch.sequences, [len(row.ids) for row in minibatch.sequences], models.micro_batches, measure)
+
+
+def loss_weights(rollout: Rollout, config: PPOConfig) -> Tensor:
+    """Return each token's weight in the loss, by `ppo.average_by` and `ppo.mask_truncated`: [tokens]."""
+    episodes = torch.arange(len(rollout.episodes)).repeat_interleave(rollout.lengths)
+    units = {"token": torch.arange(len(episodes)), "sequence": episodes, "prompt": episodes // config.group_size}
+    is_masked = rollout.is_truncated[episodes] & config.ppo.mask_truncated
+    return token_weights(units[config.ppo.average_by], ~is_masked)
 
 
 def token_means(measures: dict[str, Tensor], tokens: int) -> dict[str, Tensor]:
@@ -52,7 +61,7 @@ def token_losses(
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """Return each token's loss, and what is logged of it. All tensors are [tokens]."""
     ppo, log_ratio = config.ppo, now.logprobs - experience.logprobs
-    policy_loss, clipped = clipped_policy_loss(log_ratio, experience.advantages, ppo.clip, ppo.clip_high)
+    policy_loss, clipped = POLICY_LOSSES[ppo.loss](log_ratio, experience.advantages, ppo.clip, ppo.clip_high)
     losses = policy_loss - ppo.entropy_coef * now.entropy
     measures = {"loss/policy": policy_loss, "policy/clip_fraction": clipped, "policy/step_kl": k3(log_ratio)}
     if config.kl_term == "loss":

@@ -9,10 +9,19 @@ from torch import Tensor
 from torchmetrics import MeanMetric, Metric
 from torchmetrics.functional import explained_variance
 
+from ppo_lightning.config.stages import PPOConfig
 from ppo_lightning.data.buffer import Experience
-from ppo_lightning.rollout.collector import Rollout
+from ppo_lightning.rl.advantages import is_all_alike
+from ppo_lightning.rollout.collector import Played, Rollout
 from ppo_lightning.rollout.samples import interaction_measures
 from ppo_lightning.stopwatch import Stopwatch
+
+PPO_DASHBOARD = {
+    "Reward": ["reward/mean", "val/reward", "val/true_reward"],
+    "KL": ["policy/kl", "val/kl"],
+    "Entropy": ["policy/entropy", "val/entropy"],
+    "Length": ["completion/length", "val/length"],
+}
 
 
 class Means:
@@ -58,6 +67,7 @@ def step_metrics(rollout: Rollout, stopwatch: Stopwatch) -> dict[str, Any]:
         **stopwatch.metrics(),
         **({"time/env_s": fmean(seconds)} if seconds else {}),
         "reward/std": rollout.scores.total.std(correction=0),
+        "reward/length_correlation": _correlation(rollout.scores.total, rollout.lengths),
         "reward/failed": rollout.scores.failed,
         "reward/unjudged": rollout.scores.unjudged,
         "tokens/prompt": sum(episode.spans[0][0] for episode in rollout.episodes),
@@ -66,9 +76,28 @@ def step_metrics(rollout: Rollout, stopwatch: Stopwatch) -> dict[str, Any]:
     }
 
 
+def group_metrics(first_draw: Played, rollout: Rollout, config: PPOConfig) -> dict[str, Any]:
+    """Return how many groups favour no completion, and what resampling has made of that."""
+
+    def alike_share(played: Played) -> Tensor:
+        return is_all_alike(played.scores.total.view(-1, config.group_size)).float().mean()
+
+    metrics = {"reward/alike_share": alike_share(rollout)} if config.group_size > 1 else {}
+    if config.ppo.resample_rounds:
+        metrics["reward/first_draw_mean"] = first_draw.scores.total.mean()
+        metrics["reward/first_draw_alike_share"] = alike_share(first_draw)
+    return metrics
+
+
 def critic_metrics(experience: Experience) -> dict[str, Any]:
     explained = explained_variance(experience.values, experience.returns) if len(experience.values) > 1 else 0
     return {"critic/value": experience.values.mean(), "critic/explained_variance": explained}
+
+
+def _correlation(first: Tensor, second: Tensor) -> float:
+    """Return Pearson's, or 0 where either side never varies."""
+    varies = len(first.unique()) > 1 and len(second.unique()) > 1
+    return torch.corrcoef(torch.stack([first.double(), second.double()]))[0, 1].item() if varies else 0.0
 
 
 def _repetition(tokens: list[int]) -> float:

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 from torchmetrics import CatMetric
 from torchmetrics.functional import mean_absolute_error, pearson_corrcoef, spearman_corrcoef
@@ -23,7 +22,7 @@ from ppo_lightning.models.export import export_scorer
 from ppo_lightning.models.loading import Placement
 from ppo_lightning.models.reward_models import new_scorer
 from ppo_lightning.models.scorer import Scorer, padding_id
-from ppo_lightning.rl.losses import bradley_terry_loss
+from ppo_lightning.rl.losses import bradley_terry_loss, pair_accuracy
 from ppo_lightning.sequences import packed_groups
 from ppo_lightning.stages.memory import Workload
 from ppo_lightning.stages.spec import StageSpec, demo_note
@@ -98,7 +97,7 @@ class RewardModule(SupervisedStage[RewardConfig]):
         self.scorer.std.fill_(outputs.std(correction=0).item() or 1.0)
         lengths = outputs.new_tensor([row.characters for row in rows])
         if rows[0].score is None:
-            quality = {"val/accuracy": _accuracy(outputs), "val/length_accuracy": _accuracy(lengths)}
+            quality = {"val/accuracy": pair_accuracy(outputs), "val/length_accuracy": pair_accuracy(lengths)}
         else:
             quality = _regression(outputs[:, 0], lengths[:, 0], outputs.new_tensor([row.score for row in rows]))
         self.validation_metrics = self.report({"val/loss": self._losses(outputs, rows).mean(), **quality})
@@ -118,11 +117,6 @@ class RewardModule(SupervisedStage[RewardConfig]):
         if rows[0].score is None:
             return bradley_terry_loss(outputs[:, 0], outputs[:, 1], self.config.reward_model.margin)
         return (outputs[:, 0] - upload([row.score for row in rows], outputs.device, outputs.dtype)).square()
-
-
-def _accuracy(pairs: Tensor) -> Tensor:
-    """Return how often the first of [pairs, 2] is the larger. A tie counts as half."""
-    return (torch.sign(pairs[:, 0] - pairs[:, 1]).mean() + 1) / 2
 
 
 def _regression(outputs: Tensor, lengths: Tensor, scores: Tensor) -> dict[str, Tensor]:

@@ -1,7 +1,7 @@
 """All that other code needs to know of a stage. No other file branches on which stage it is."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from importlib import import_module
 from typing import Any, Generic, TypeVar
 
@@ -9,10 +9,12 @@ from lightning import Callback
 
 from ppo_lightning.config.groups import PromptSettings
 from ppo_lightning.config.ppo import MixSettings
+from ppo_lightning.config.run import ValidationSettings
 from ppo_lightning.config.stages import StageConfig
 from ppo_lightning.data.record import Record
 from ppo_lightning.data.source import DataReader
 from ppo_lightning.data.split import Split
+from ppo_lightning.errors import UserError
 from ppo_lightning.pretrained import Source, locate_model
 from ppo_lightning.runs.validation import Goal
 from ppo_lightning.stages.memory import Workload
@@ -20,6 +22,7 @@ from ppo_lightning.stages.memory import Workload
 Config = TypeVar("Config", bound=StageConfig)
 
 LOWEST_LOSS = Goal("val/loss", -1)
+HIGHEST_TRUE_REWARD = Goal("val/true_reward", 1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +41,7 @@ class StageSpec(Generic[Config]):
     """One of these two is the run's length, unless the user gives one."""
     goal: Goal = LOWEST_LOSS
     exports_best: bool = True
-    """Whether `model/` holds the step that was best by `goal`, or the last."""
+    """Whether `model/` holds the step that was best by `goal`, or the last. With `validation.reward` it is the best."""
     writes_text: bool = True
     """Whether the trained model is a language model."""
     samples_in_training: bool = False
@@ -47,10 +50,21 @@ class StageSpec(Generic[Config]):
     """Other text that every update also trains on."""
     callbacks: Callable[[Config], list[Callback]] = lambda config: []
     """Those that `ppo-train` adds for this stage."""
+    dashboard: Mapping[str, Sequence[str]] = field(default_factory=lambda: {"Loss": ["train/loss", "val/loss"]})
+    """The charts of TensorBoard's first page, each with its metrics."""
     notes: Callable[[Config, Split, int], Iterable[str]] = lambda config, split, ranks: ()
     """What `ppo-train` should say before it loads a model."""
     preview: Callable[[Config, DataReader, list[Record]], Iterable[str]] = lambda config, reader, records: ()
     """What `ppo-preview` checks and says once it has read these records of `data.train`, without loading a model."""
+
+    def goal_of(self, validation: ValidationSettings) -> Goal:
+        """Return what chooses a run's best step."""
+        if validation.reward and not self.samples_in_training:
+            raise UserError(
+                "validation.reward scores the samples of stage=ppo. Remove it, and score this stage's model "
+                "afterwards with `ppo-evaluate run=RUN reward=…`."
+            )
+        return HIGHEST_TRUE_REWARD if validation.reward else self.goal
 
     def reader(self, config: Config, model: Source | None = None) -> DataReader:
         """Return the reader for `model`, or else for `config.model`."""

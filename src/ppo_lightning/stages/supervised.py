@@ -1,4 +1,4 @@
-"""What SFT and reward training share: a step that is one optimizer step over a batch of rows."""
+"""What SFT, reward training and DPO share: a step that is one optimizer step over a batch of rows."""
 
 from collections.abc import Sequence
 from typing import Any, Self, TypeVar
@@ -15,6 +15,10 @@ Config = TypeVar("Config", bound=SupervisedConfig)
 
 
 class SupervisedStage(Stage[Config]):
+    def rows_of(self, batch: Sequence[Any]) -> Sequence[Any]:
+        """Return the examples of a step with whatever else their losses need, as the methods below take them."""
+        return batch
+
     def micro_batches(self, batch: Sequence[Any]) -> list[list[int]]:
         """Return the rows that share a forward pass."""
         raise NotImplementedError
@@ -30,13 +34,14 @@ class SupervisedStage(Stage[Config]):
         """Return the tokens in each row."""
         raise NotImplementedError
 
-    def training_step(self, batch: Sequence[Any]) -> dict[str, Any]:
-        count, lengths, stopwatch = self.count_losses(batch), self.lengths(batch), Stopwatch(self.placement.device)
-
+    def training_step(self, examples: Sequence[Any]) -> dict[str, Any]:
         def measure(rows: list[int]) -> dict[str, Tensor]:
             return {"loss": self.losses([batch[row] for row in rows]).sum() / count}
 
+        stopwatch = Stopwatch(self.placement.device)
         with stopwatch("step"):
+            batch = self.rows_of(examples)
+            count, lengths = self.count_losses(batch), self.lengths(batch)
             (measures,) = self.updater.backward(Loss(batch, lengths, self.micro_batches, measure))
             with changing_weights():
                 update = self.updater.apply()

@@ -1,0 +1,13 @@
+defaults:
+  - hydra/schema: score
+  - common
+  - _self_
+  - hardware: auto
+  - data: null
+  - reward: null
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+hydra:
+  help:
+    header: Add a reward to each row of a file, as in `ppo-score data.train=replies.jsonl reward=sentiment`.

@@ -1,0 +1,4 @@
+# @package _global_
+defaults:
+  - override /adapter: lora
+  - override /data: preferences

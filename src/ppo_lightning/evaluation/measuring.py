@@ -1,0 +1,123 @@
+"""Sampling a model and its baseline on the same prompts with the same noise, and scoring what they write."""
+
+import gc
+import logging
+from collections.abc import Sequence
+from math import nan
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from tqdm import tqdm
+
+from ppo_lightning.config.commands import EvaluateConfig
+from ppo_lightning.config.rewards import NoReward
+from ppo_lightning.data.examples import Prompt
+from ppo_lightning.data.formatter import Formatter
+from ppo_lightning.envs.environment import environment_for
+from ppo_lightning.evaluation.comparison import Comparison, Side
+from ppo_lightning.evaluation.statistics import diversity
+from ppo_lightning.generation.sampler import builtin_sampler
+from ppo_lightning.models.loading import Placement
+from ppo_lightning.models.policy import Policy, load_policy
+from ppo_lightning.pretrained import Source
+from ppo_lightning.rewards.terms import RewardTerms
+from ppo_lightning.rewards.true_reward import TrueReward
+from ppo_lightning.rl.advantages import completion_sums
+from ppo_lightning.rollout.credit import records_of, score_episodes
+from ppo_lightning.rollout.episode import Episode
+from ppo_lightning.rollout.player import Player, Start, starts_of
+from ppo_lightning.rollout.preparing import prepare_episodes
+from ppo_lightning.rollout.samples import interaction_measures
+from ppo_lightning.seeding import derive_seed
+
+log = logging.getLogger(__name__)
+
+
+class Contender(NamedTuple):
+    """A model, with the prompts in its own format."""
+
+    source: Source
+    formatter: Formatter
+    prompts: Sequence[Prompt]
+
+    def reads_like(self, other: "Contender") -> bool:
+        """Tell whether the two get the same tokens, so that one can score what the other has sampled."""
+        ids = [prompt.ids for prompt in self.prompts] == [prompt.ids for prompt in other.prompts]
+        return ids and self.formatter.tokenizer.get_vocab() == other.formatter.tokenizer.get_vocab()
+
+
+class Evaluator:
+    def __init__(self, config: EvaluateConfig, placement: Placement, progress: tuple[int, int]) -> None:
+        """The rewards judge every model at the same `progress` of training: a step of so many."""
+        self.config, self.placement = config, placement
+        self.environment = environment_for(config.env, config.reward_errors)
+        self.has_reward = config.reward is not None or bool(self.environment and self.environment.factory)
+        self.reward = RewardTerms.build(config.reward or NoReward(), placement)
+        self.reward.on_error, (self.reward.run.step, self.reward.run.steps) = config.reward_errors, progress
+        self.true_reward = config.validation.reward and TrueReward(config.validation.reward, self.reward, placement)
+
+    @torch.no_grad()
+    def compare(self, model: Contender, baseline: Contender | None) -> Comparison:
+        """Only one of the two models is in memory at a time."""
+        self._prepare(model)
+        has_kl = baseline is not None and baseline.reads_like(model)
+        policy = load_policy(model.source, self.placement)
+        comparison = Comparison(model.prompts, self.config.samples, self._side(policy, model))
+        if baseline:
+            logprobs = self._logprobs(policy, comparison.run.episodes) if has_kl else None
+            del policy
+            gc.collect()  # Patched layers refer to themselves.
+            policy = load_policy(baseline.source, self.placement)
+            comparison.start = self._side(policy, baseline)
+            if logprobs is None:
+                log.info("There is no KL, since the baseline has another tokenizer or format of prompts.")
+            else:
+                comparison.kl = logprobs - self._logprobs(policy, comparison.run.episodes)
+        if self.has_reward:
+            self.reward.require_a_score()
+        return comparison
+
+    def _prepare(self, model: Contender) -> None:
+        records = [prompt.record for prompt in model.prompts]
+        if self.has_reward:
+            prepare_episodes(self.reward, self.environment, [records], model.formatter)
+        if self.true_reward:
+            self.true_reward.prepare(records, model.formatter)
+        if self.environment:
+            self.environment.load_models(self.config.model, self.placement)
+
+    def _side(self, policy: Policy, contender: Contender) -> Side:
+        config, sampler = self.config, builtin_sampler(policy, contender.formatter, self.config.sampling)
+        rows = [prompt for prompt in contender.prompts for _ in range(config.samples)]
+        starts = starts_of(rows, [derive_seed(config.seed, "evaluate", n) for n in range(len(rows))], config.samples)
+        player, size = Player(sampler, self.environment, policy.context), sampler.engine.requests_at_once
+        episodes: list[Episode] = []
+        measures: dict[str, list[float]] = {}
+        for first in tqdm(range(0, len(starts), size), "Sampling", unit=" batches", delay=2, leave=False):
+            episodes += (played := player.play(batch := starts[first : first + size]))
+            for name, values in self._scores(player, batch, played).items():
+                # A term that a dict has only for some rows is NaN for the others.
+                measures.setdefault(name, [nan] * len(starts))[first : first + size] = values.tolist()
+        measures["length"] = [done.sequence.targets for done in episodes]
+        measures["cut_share"] = [float(done.finish == "length") for done in episodes]
+        measures["diversity"] = diversity([done.sequence.target_ids for done in episodes])
+        measures |= interaction_measures(episodes)
+        return Side(episodes, {name: np.reshape(x, (-1, config.samples)) for name, x in measures.items()})
+
+    def _scores(self, player: Player, starts: list[Start], episodes: list[Episode]) -> dict[str, torch.Tensor]:
+        named = {}
+        if self.has_reward:
+            scores = score_episodes(self.reward, player, starts, episodes)
+            named = {"reward": scores.total, **scores.terms}
+        if self.true_reward:
+            prompts, seeds = [start.prompt for start in starts], [start.seed for start in starts]
+            named["true_reward"] = self.true_reward.score(records_of(player, prompts, seeds, episodes))
+        return named
+
+    def _logprobs(self, policy: Policy, episodes: list[Episode]) -> np.ndarray:
+        """Return the whole log-probability of each episode's turns, [prompts, samples]."""
+        sequences = [episode.sequence for episode in episodes]
+        logprobs = policy.logprobs(sequences, self.config.sampling.temperature or 1.0).cpu()
+        sums = completion_sums(logprobs, torch.tensor([sequence.targets for sequence in sequences]))
+        return sums.view(-1, self.config.samples).double().numpy()

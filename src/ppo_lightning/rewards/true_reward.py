@@ -1,0 +1,43 @@
+"""`validation.reward`: a second reward, which shows whether raising the first has done any good."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from torch import Tensor
+
+from ppo_lightning.config.rewards import RewardSettings
+from ppo_lightning.data.formatter import Formatter
+from ppo_lightning.data.record import Record
+from ppo_lightning.errors import UserError
+from ppo_lightning.models.loading import Placement
+from ppo_lightning.rewards.protocol import Reward
+from ppo_lightning.rewards.terms import RewardTerms
+
+
+class TrueReward:
+    def __init__(self, given: RewardSettings | Reward, beside: RewardTerms, placement: Placement) -> None:
+        """It shares ranks, the handling of errors and what is known of the run with the reward that it is `beside`."""
+        with _naming_its_keys():
+            own = RewardTerms.of(given) if callable(given) else RewardTerms.build(given, placement)
+        self.terms = RewardTerms(own.terms, own.combination, beside.ranks, beside.on_error, run=beside.run)
+
+    def prepare(self, prompts: Sequence[Record], formatter: Formatter) -> None:
+        with _naming_its_keys():
+            self.terms.prepare([prompts], formatter)
+
+    def score(self, records: Sequence[Record]) -> Tensor:
+        """Return the reward of each record's completion, [records]."""
+        with _naming_its_keys():
+            return self.terms.score(records, [record.completion for record in records]).total
+
+
+@contextmanager
+def _naming_its_keys() -> Iterator[None]:
+    """Messages name a reward's keys as `reward.KEY`, which would send the user to the other reward."""
+    try:
+        yield
+    except UserError as error:
+        message = re.sub(r"(?<!\S)reward(?=[.=](?!py)[a-z])", "validation.reward", str(error))
+        error.args = (message if "validation.reward" in message else f"In validation.reward: {message}",)
+        raise

@@ -1,0 +1,52 @@
+"""Warning when the reward that is trained on rises while `validation.reward` falls."""
+
+import logging
+from math import sqrt
+from statistics import fmean, stdev
+from typing import Any
+
+from lightning import Callback, Trainer
+
+log = logging.getLogger(__name__)
+
+STANDARD_ERRORS = 2.5
+"""A smaller fall may be noise. The best of several validations is a lucky one, so this is above the usual 2."""
+
+
+class OverOptimisation(Callback):
+    """Compares each validation with that at which the true reward was highest, prompt by prompt."""
+
+    def __init__(self) -> None:
+        self.peak: dict[str, Any] | None = None
+        self.has_warned = False
+
+    def on_validation_end(self, trainer: Trainer, module: Any) -> None:
+        if not module.validation_reward or len(module.samples) < 2:
+            return
+        true, reward = [sample["true_reward"] for sample in module.samples], module.validation_metrics.get("val/reward")
+        now, peak = (
+            {"step": trainer.global_step, "reward": reward, "true": true, "of": repr(module.validation_reward)},
+            self.peak,
+        )
+        is_comparable = peak and peak["of"] == now["of"] and len(peak["true"]) == len(true)
+        if peak is None or not is_comparable or fmean(true) >= fmean(peak["true"]):
+            self.peak = now
+        elif reward > peak["reward"] and has_fallen(peak["true"], true) and not self.has_warned:
+            self.has_warned = True
+            log.warning(
+                "Warning at step %d: the reward is being over-optimised. Since step %d it has risen from %.3g to %.3g, "
+                "while validation.reward has fallen from %.3g to %.3g. Raise ppo.kl.coef, or improve the reward.",
+                *(now["step"], peak["step"], peak["reward"], reward, fmean(peak["true"]), fmean(true)),
+            )
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"peak": self.peak} if self.peak else {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.peak = state_dict["peak"]
+
+
+def has_fallen(before: list[float], after: list[float]) -> bool:
+    """Tell whether the mean of the same prompts' scores has fallen by more than noise would explain."""
+    falls = [earlier - later for earlier, later in zip(before, after, strict=True)]
+    return fmean(falls) > STANDARD_ERRORS * stdev(falls) / sqrt(len(falls))

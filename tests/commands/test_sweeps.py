@@ -1,0 +1,68 @@
+import json
+from pathlib import Path
+from statistics import fmean
+
+import pytest
+import yaml
+
+from ppo_lightning.commands.ranking import Ranked, Trial
+from tests.helpers import checkpoint, write_jsonl
+
+
+@pytest.fixture
+def job(ppo_job):
+    write_jsonl(Path("prompts.jsonl"), [{"prompt": f"cat {number}"} for number in range(30)])
+    return [*ppo_job, "max_steps=1", "logger=none", "output_dir=sweep"]
+
+
+def held_out(run):
+    return [sample["prompt"] for sample in checkpoint(run)["callbacks"]["RunLog"]["first_samples"]]
+
+
+def test_trials_share_their_held_out_prompts_and_are_ranked_over_seeds_although_some_fail(command, job):
+    result = command("train", "-m", *job, "optim.lr=0,-1,0.05", "seed=1,2", fails=True)
+    assert len({tuple(held_out(f"sweep/{n}")) for n in "0145"}) == 1
+    summaries = {
+        lr: [json.loads(Path(f"sweep/{n}/summary.json").read_text()) for n in own]
+        for lr, own in {"0": "01", "0.05": "45"}.items()
+    }
+    figures = {"start": ("before", "val/reward"), "value": ("after", "val/reward"), "kl": ("after", "val/kl")}
+    expected = [
+        {"overrides": [f"optim.lr={lr}"]}
+        | {name: fmean(x[when][key] for x in own) for name, (when, key) in figures.items()}
+        for lr, own in summaries.items()
+    ]
+    *ranked, failed = json.loads(Path("sweep/ranking.json").read_text())["settings"]
+    assert [{key: x[key] for key in expected[0]} for x in ranked] == sorted(expected, key=lambda x: -x["value"])
+    assert failed["value"] is None and Path("sweep/ranking.png").exists()
+    assert "Error in trial 2: optim.lr=-1 is not possible" in result.err and "over seeds" in result.out
+    command("evaluate", "run=sweep/5")
+    assert all(f'"{prompt}"' in Path("sweep/5/evaluation/samples.jsonl").read_text() for prompt in held_out("sweep/5"))
+
+
+def test_trial_that_began_with_a_split_of_its_own_keeps_it_and_a_term_named_like_a_loss_ranks_highest_first(
+    command, job
+):
+    job = [*job[:2], *job[4:], "reward=sum", "+reward.terms.glossary.kind=length", "resume=auto"]
+    command("train", *job, "seed=1", "output_dir=sweep/0")
+    for name in ("ranking", "ranking_2"):
+        command("train", "-m", *job, "seed=1,2", "sweep.metric=val/terms/glossary")
+        assert json.loads(Path(f"sweep/{name}.json").read_text())["best"] == "highest"
+    assert [yaml.safe_load(Path(f"sweep/{n}/config.yaml").read_text())["data"]["split_seed"] for n in "01"] == [None, 0]
+
+
+def test_one_seed_for_all_trials_splits_as_it_does_outside_a_sweep_and_a_mistyped_metric_fails_early(command, job):
+    command("train", "-m", *job, "seed=3", "sweep.metric=val/kl")
+    assert checkpoint("sweep/0")["config"]["data"]["split_seed"] == 3
+    assert json.loads(Path("sweep/ranking.json").read_text())["best"] == "lowest"
+    mistyped = command("train", "-m", *job, "sweep.metric=val/rewrd", "output_dir=other", fails=True).err
+    assert "Choose one of: val/reward" in mistyped and "step 1" not in mistyped
+
+
+def test_lucky_seed_does_not_win_and_neither_does_one_whose_twin_failed():
+    values = {"a=$\\x$": (9, 0), "a=2": (5, 6), "a=3": (8, None)}
+    trials = [
+        Trial("0", [key, f"seed={n}"], "m", "highest", 0, x) for key, own in values.items() for n, x in enumerate(own)
+    ]
+    assert [*map(str, (ranked := Ranked(trials)).settings)] == ["a=2", "a=$\\x$", "a=3"]
+    assert ranked.save(Path()).with_suffix(".png").exists()
