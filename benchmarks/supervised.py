@@ -1,7 +1,7 @@
-"""Time 50 steps of SFT or reward training on distilgpt2, here and in the newest TRL, on the same rows.
+"""Time steps of SFT, reward training or DPO on distilgpt2, here and in the newest TRL, on the same rows.
 
-The file has Alpaca rows for `sft`, and `chosen` and `rejected` texts for `reward`. Rows over the length limit are left
-out first, since the two would cut them differently.
+The file has Alpaca rows for `sft`, and `chosen` and `rejected` transcripts for the others. Rows over the length
+limit are left out first, since the two would cut them differently.
 """
 
 import argparse
@@ -10,10 +10,15 @@ import subprocess
 import sys
 import tempfile
 import time
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-MODEL, STEPS, BATCH, LONGEST = "distilbert/distilgpt2", 50, 4, 128
+MODEL, BATCH, LONGEST = "distilbert/distilgpt2", 4, 128
+STEPS = {"sft": 50, "reward": 50, "dpo": 25}
+CLASSES = {"sft": "SFT", "reward": "Reward", "dpo": "DPO"}
+"""How the names of a stage's classes begin, here and in TRL."""
+QUIET = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
 
 
 def rows_of(stage: str, path: Path) -> list[dict[str, str]]:
@@ -25,7 +30,15 @@ def rows_of(stage: str, path: Path) -> list[dict[str, str]]:
         return [row for row in rows if len(tokenizer.encode("".join(row.values()))) < LONGEST - 1][: 25 * BATCH]
     rows = [{side: row[side] for side in ("chosen", "rejected")} for row in map(json.loads, text.splitlines())]
     rows = [row for row in rows if row["chosen"] != row["rejected"]]
-    return [row for row in rows if max(len(tokenizer.encode(x)) for x in row.values()) < LONGEST - 1][: 25 * BATCH]
+    rows = [row for row in rows if max(len(tokenizer.encode(x)) for x in row.values()) < LONGEST - 1][: 25 * BATCH]
+    return [*map(with_a_prompt, rows)] if stage == "dpo" else rows
+
+
+def with_a_prompt(pair: dict[str, str]) -> dict[str, str]:
+    """Part two transcripts after their last shared `Assistant:`. Each trainer would choose another place."""
+    shared = takewhile(lambda both: both[0] == both[1], zip(*pair.values(), strict=False))
+    border = pair["chosen"].rindex("Assistant:", 0, len([*shared])) + len("Assistant:")
+    return {"prompt": pair["chosen"][:border], **{side: text[border:] for side, text in pair.items()}}
 
 
 def ours(stage: str, path: Path) -> float:
@@ -33,14 +46,9 @@ def ours(stage: str, path: Path) -> float:
     from lightning import Trainer
     from lightning.pytorch.callbacks import Timer
 
-    schema, module = (
-        (ppo_lightning.SFTConfig, ppo_lightning.SFTModule)
-        if stage == "sft"
-        else (ppo_lightning.RewardConfig, ppo_lightning.RewardModule)
-    )
-    config, timer = schema(batch_size=BATCH, data={"val_size": 0, "chat_template": False}), Timer()
-    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
-    trainer = Trainer(max_steps=STEPS, devices=1, limit_val_batches=0, callbacks=[timer], **quiet)
+    schema, module = (getattr(ppo_lightning, CLASSES[stage] + kind) for kind in ("Config", "Module"))
+    config = schema(batch_size=BATCH, adapter={"kind": "none"}, data={"val_size": 0, "chat_template": False})
+    trainer = Trainer(max_steps=STEPS[stage], devices=1, limit_val_batches=0, callbacks=[timer := Timer()], **QUIET)
     trainer.fit(module(config), datamodule=ppo_lightning.DataModule(config, rows_of(stage, path)))
     return timer.time_elapsed("train")
 
@@ -51,10 +59,15 @@ def theirs(stage: str, path: Path) -> float:
     from datasets import Dataset
 
     plain: dict[str, Any] = {"bf16": False, "gradient_checkpointing": False, "use_cpu": not torch.cuda.is_available()}
-    plain |= {"max_steps": STEPS, "per_device_train_batch_size": BATCH, "save_strategy": "no", "report_to": "none"}
-    schema, kind = (trl.SFTConfig, trl.SFTTrainer) if stage == "sft" else (trl.RewardConfig, trl.RewardTrainer)
+    plain |= {
+        "max_steps": STEPS[stage],
+        "per_device_train_batch_size": BATCH,
+        "save_strategy": "no",
+        "report_to": "none",
+    }
+    schema, kind = (getattr(trl, CLASSES[stage] + kind) for kind in ("Config", "Trainer"))
     with tempfile.TemporaryDirectory() as folder:
-        trainer = kind(MODEL, schema(folder, **plain), train_dataset=Dataset.from_list(rows_of(stage, path)))
+        trainer = kind(MODEL, args=schema(folder, **plain), train_dataset=Dataset.from_list(rows_of(stage, path)))
         for layer in trainer.model.modules():
             if isinstance(layer, torch.nn.Dropout):
                 layer.p = 0.0  # As here.
@@ -66,7 +79,7 @@ def theirs(stage: str, path: Path) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("stage", choices=("sft", "reward"))
+    parser.add_argument("stage", choices=STEPS)
     parser.add_argument("file", type=Path)
     parser.add_argument("--as-peer", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()

@@ -97,8 +97,7 @@ def test_shipped_sums_are_what_their_script_writes_and_none_is_in_two_parts(monk
     for part in ("form", "problems", "held_out"):
         monkeypatch.setattr(sys, "argv", ["arithmetic.py", part])
         runpy.run_path(str(ROOT / "examples/arithmetic.py"), run_name="__main__")
-        assert (
-            capsys.readouterr().out == (file := ROOT / f"src/ppo_lightning/samples/arithmetic_{part}.jsonl").read_text()
-        )
+        file = ROOT / f"src/ppo_lightning/samples/arithmetic_{part}.jsonl"
+        assert capsys.readouterr().out == file.read_text()
         prompts += [row["prompt"] for row in read_jsonl(file)]
     assert len({*prompts}) == len(prompts) == 1280
