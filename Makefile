@@ -3,7 +3,7 @@ BIN := .venv/bin
 TESTED_TORCH := torch==2.13.0
 TORCH_FITS := import importlib.metadata as m; assert tuple(map(int, m.version("torch").split(".")[:2])) >= (2, 11)
 
-.PHONY: setup demo pipeline lint test test-slow test-oldest benchmark gpu-check docs
+.PHONY: setup demo pipeline lint test test-slow test-vllm test-oldest benchmark gpu-check docs
 
 setup: .venv/installed  ## Make .venv. TORCH=<requirement> chooses the build of torch.
 
@@ -37,6 +37,10 @@ test: setup  ## No downloads.
 test-slow: setup  ## Real models from the Hub, and tests that take long.
 	$(BIN)/pytest -q -m slow
 
+test-vllm: setup  ## Against a real vLLM server, which the command in VLLM_SERVE starts. See docs/vllm.md.
+	VLLM_SERVE="$${VLLM_SERVE:-$(CURDIR)/examples/vllm_serve.sh {model} {port} --dtype float32}" \
+		$(BIN)/pytest -q -rP --show-capture=stdout -m slow tests/engines/real_server.py
+
 test-oldest:  ## `make test` with each dependency at its lower bound.
 	$(PYTHON) -m venv .venv-oldest
 	grep -oE '[A-Za-z][A-Za-z0-9-]*>=[0-9.]+' pyproject.toml | sed 's/>=/==/' > .venv-oldest/bounds.txt
@@ -46,8 +50,8 @@ test-oldest:  ## `make test` with each dependency at its lower bound.
 benchmark: setup  ## Time a PPO step. ARGS=--peers times TRL beside it.
 	$(BIN)/python benchmarks/compare.py $(ARGS)
 
-gpu-check: setup  ## What only a GPU can show. No downloads.
-	$(BIN)/python benchmarks/gpu_check.py
+gpu-check: setup  ## What only a GPU can show. No downloads. ARGS=--vllm=URL checks a server too.
+	$(BIN)/python benchmarks/gpu_check.py $(ARGS)
 
 docs: setup  ## Write docs/config.md from the schema.
 	$(BIN)/python docs/write_config.py

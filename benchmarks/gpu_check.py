@@ -30,7 +30,9 @@ from torch._dynamo.utils import counters
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from ppo_lightning import DataModule, PPOConfig, PPOModule, RewardConfig, RewardModule, SFTConfig, SFTModule
+from ppo_lightning.config.engines import VllmSettings
 from ppo_lightning.fast_paths import describe
+from ppo_lightning.generation.vllm.server import Server
 from ppo_lightning.runs.checkpoints import AtomicIO
 from ppo_lightning.stages.memory import CUDA_CONTEXT, MemoryModel
 from ppo_lightning.stages.strategy import ShardedStrategy
@@ -65,6 +67,8 @@ def require(condition: bool, problem: str) -> None:
 class Checks:
     folder: Path
     device: str
+    vllm: str | None = None
+    """The address of a server."""
 
     def train(
         self,
@@ -274,6 +278,21 @@ class Checks:
             require(abs(estimate.total / peak - 1) <= 0.15, f"the estimate is over 15% off\n    {report}")
         return report
 
+    def served(self) -> str:
+        """Train the model that the server has, with LoRA and overlap. The two must agree."""
+        if not self.vllm:
+            raise NotRun("give a server, as in `make gpu-check ARGS=--vllm=http://127.0.0.1:8000`")
+        engine, lines = VllmSettings(url=self.vllm, retries=1), []
+        model = {"name": Server(engine.url[0], engine).model}
+        for staleness in (0, 1):
+            settings = {"model": model, "engine": engine, "ppo": {"rollout_size": 8, "staleness": staleness}}
+            precision = "bf16-mixed" if self.device == "cuda" else "32-true"
+            metrics = self.train(3, settings | {"optim": {"lr": 2e-5}}, prompt_tokens=160, precision=precision)[1]
+            gap, last = max(step["importance/gap"] for step in metrics), metrics[-1]
+            require(last["importance/effective_share"] > 0.9, f"the server is {gap:.2g} nats a token from the trainer")
+            lines.append(f"staleness {staleness}: gap {gap:.1e}, {last['time/step_s']:.1f} s a step")
+        return "; ".join(lines)
+
     def all(self) -> dict[str, Callable[[], str]]:
         return {
             "fp32": lambda: self.agrees(1e-3),
@@ -288,6 +307,7 @@ class Checks:
             "exact resume": self.resume,
             "SFT and reward": self.supervised,
             "FSDP2 and DDP": self.sharding,
+            "vLLM": self.served,
             "Llama 7B" if self.device == "cuda" else "toy in place of Llama 7B": self.real_shape,
         }
 
@@ -295,6 +315,7 @@ class Checks:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--toy", action="store_true")
+    parser.add_argument("--vllm", metavar="URL", help="a server to check too, whose model is loaded here by its name")
     parser.add_argument("--rank-in", type=Path, help=argparse.SUPPRESS)
     options, failed = parser.parse_args(), False
     if not options.toy and not torch.cuda.is_available():
@@ -307,7 +328,7 @@ def main() -> None:
         return Checks(options.rank_in, device).as_rank()
     with tempfile.TemporaryDirectory() as folder:
         write_model(Path(folder, "toy"), "toy")
-        for name, check in Checks(Path(folder), device).all().items():
+        for name, check in Checks(Path(folder), device, options.vllm).all().items():
             start = time.monotonic()
             try:
                 result = f"passed: {check()}"

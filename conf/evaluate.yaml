@@ -3,6 +3,7 @@ defaults:
   - common
   - _self_
   - hardware: auto
+  - engine: builtin
   - adapter: null
   - data: null
   - reward: sentiment

@@ -9,6 +9,7 @@ defaults:
   - data: null
   - reward: null
   - env: null
+  - engine: null
   - model: distilgpt2
   - stage: ppo
   - experiment: null

@@ -8,7 +8,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
-from ppo_lightning.config import commands, envs, groups, ppo, rewards, run, stages
+from ppo_lightning.config import commands, engines, envs, groups, ppo, rewards, run, stages
 
 PAGE = Path(__file__).with_name("config.md")
 INTRODUCTION = """# Settings
@@ -45,6 +45,7 @@ BY_KIND = {
     "adapter": [groups.NoAdapter, groups.LoraSettings, groups.PromptSettings],
     "critic": [ppo.SharedCritic, ppo.SeparateCritic],
     "reward": [*get_args(rewards.TermSettings), rewards.CombinedReward, rewards.NoReward],
+    "engine": [engines.BuiltinSettings, engines.VllmSettings],
     "env": [envs.NoEnvironment, envs.PythonEnvironment, envs.SimulatedUser],
 }
 

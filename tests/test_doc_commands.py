@@ -33,13 +33,13 @@ def commands_of(page):
     """Return all but those that need a server, which tests/generation starts."""
     text = "".join(re.findall("```bash\n(.*?)```", (ROOT / page).read_text(), re.DOTALL))
     lines = text.replace("\\\n", "").replace("python train.py", "ppo-train").splitlines()
-    return [shlex.split(line, comments=True) for line in lines if line.startswith("ppo-") and "endpoint." not in line]
+    return [shlex.split(line, comments=True) for line in lines if line.startswith("ppo-") and ".url=" not in line]
 
 
 def at_toy_size(name, arguments):
     if name != "train":
         return {"dialogues": ["dialogues=1", "sampling.max_new_tokens=3"]}.get(name, [])
-    is_supervised = re.search(r"(stage=|experiment=\w+_)(sft|reward)", " ".join(arguments))
+    is_supervised = re.search(r"(stage=|experiment=\w+_)(sft|reward|dpo)", " ".join(arguments))
     small = ["max_steps=1", "data.val_size=2", "data.max_prompt_tokens=null"]
     groups = ["ppo.group_size=2"] * any(argument.endswith("_grpo") for argument in arguments)
     return [*small, *groups, *(["batch_size=2"] if is_supervised else PPO)]

@@ -6,6 +6,7 @@ defaults:
   - override /data: reviews
   - override /reward: sentiment
   - override /env: none
+  - override /engine: builtin
 
 sampling:
   max_new_tokens: 16

@@ -19,10 +19,16 @@ class Ranks:
         self.count, self.index = count, index
         self.around_work: Callable[[], AbstractContextManager[Any]] = nullcontext
         """Entered by every rank, with or without a share. A sharded model's blocks can be gathered inside it."""
-        self.shared_error: UserError | None = None
-        """The error that every rank has raised at the same point, after which they can still save together."""
+        self.shared_errors: list[UserError] = []
+        """Those that every rank has raised at the same point, after which they can still save together."""
         # On the host, so that a GPU is never made to wait for a few bytes.
         self._group = distributed.new_group(backend="gloo") if count > 1 else None
+
+    def second_channel(self) -> "Ranks":
+        """Return the same ranks, for one thread to use while another uses these. It cannot reach a sharded model."""
+        second = Ranks(self.count, self.index)
+        second.shared_errors = self.shared_errors
+        return second
 
     def shares(self, size: int) -> list[range]:
         """Return the rows of each rank. Some are empty if there are more ranks than rows."""
@@ -48,10 +54,20 @@ class Ranks:
         results: list[Result] = []
         for share in self.gather(outcome):
             if isinstance(share, UserError):
-                self.shared_error = share
+                self.shared_errors.append(share)
                 raise share
             results += share
         return results
+
+    def on_first(self, work: Callable[[], Result]) -> Result:
+        """Have the first rank alone do `work`, and give every rank its result or its `UserError`."""
+        return self.map(lambda _: [work()], [None])[0]
+
+    def together(self, work: Callable[[], Result]) -> Result:
+        """Have every rank do `work`, and keep its own result. One rank's `UserError` is everyone's."""
+        own: list[Result] = []
+        self.map(lambda _: [own.append(work())], range(self.count))  # type: ignore[func-returns-value]
+        return own[0]
 
     def map_tensors(self, work: Callable[[list[Item]], Tensor], items: Sequence[Item]) -> Tensor:
         """Like `map`, for results that are joined along their first dimension. The result is on the host."""

@@ -191,12 +191,14 @@ def train_quietly(folder, arguments):
 
 @pytest.mark.slow
 @pytest.mark.timeout(1200)
-def test_fifty_kills_at_random_moments_change_nothing(job):
+@pytest.mark.parametrize(("staleness", "kills"), [(0, 50), (1, 10)])
+def test_kills_at_random_moments_change_nothing(job, staleness, kills):
     context, chance, during_saves = multiprocessing.get_context("forkserver"), random.Random(0), 0
     context.set_forkserver_preload(
         ["ppo_lightning.commands.run", "transformers.models.gpt2.modeling_gpt2", "tests.helpers"]
     )
-    job = [*job, "max_steps=250", "checkpoint.every=2", "validation.every=7", "ppo.epochs=2"]
+    job = [*job, f"max_steps={5 * kills}", "checkpoint.every=2", "validation.every=7", "ppo.epochs=2"]
+    job.append(f"ppo.staleness={staleness}")
 
     def start(run):
         (process := context.Process(target=train_quietly, args=(Path.cwd(), [*job, f"output_dir={run}"]))).start()
@@ -209,7 +211,7 @@ def test_fifty_kills_at_random_moments_change_nothing(job):
     def opened():
         return Path("run/config.yaml").stat().st_mtime_ns if Path("run/config.yaml").exists() else 0
 
-    for kill in range(50):
+    for kill in range(kills):
         before = opened()
         process, drafts = start("run"), [Path("run/checkpoints", f".{x}.ckpt.partial") for x in ("last", "best")]
         if kill % 5 == 0:
@@ -226,11 +228,11 @@ def test_fifty_kills_at_random_moments_change_nothing(job):
     for run in ("run", "whole"):
         (process := start(run)).join()
         assert process.exitcode == 0, Path("log").read_text()
-    assert during_saves >= 5
+    assert during_saves >= kills // 10
     assert torch.equal(weights("run"), weights("whole")) and untimed("run") == untimed("whole")
     assert read_jsonl("run/samples.jsonl") == read_jsonl("whole/samples.jsonl")
     steps = [event.step for event in EventAccumulator("run/tensorboard").Reload().Scalars("reward/mean")]
-    assert steps == [*range(1, 251)]
+    assert steps == [*range(1, 5 * kills + 1)]
 
 
 @pytest.mark.slow

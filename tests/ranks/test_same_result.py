@@ -7,6 +7,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from tests.engines.server import running
 from tests.episodes import playing
 from tests.helpers import REWARDS, checkpoint, read_jsonl, slow, untimed, weights, write_jsonl
 
@@ -155,3 +156,10 @@ def test_episodes_with_an_environment_are_alike(command, two_ranks, model, strat
     env = "env=python", f"env.factory={playing.__file__}:Chatter", "env.max_turns=3", "data.val_size=3"
     sizes = "ppo.rollout_size=9", "ppo.group_size=3", "sampling.max_new_tokens=5"
     assert_same(command, two_ranks, [f"model.name={model('llama', chat=True)}", *env, *sizes], [strategy])
+
+
+@pytest.mark.parametrize(("engine", "adapter"), [slow("builtin", "lora"), slow("vllm", "lora"), slow("vllm", "none")])
+def test_ranks_overlap_alike_and_give_a_server_their_shards(command, two_ranks, model, ppo_job, engine, adapter):
+    job = [*ppo_job, f"adapter={adapter}", "ppo.staleness=1", "ppo.advantage=rloo", "ppo.group_size=2", "optim.lr=1e-3"]
+    with running(model()) as server:
+        assert_same(command, two_ranks, [*job, f"engine={engine}", *[f"engine.url={server.url}"] * (engine == "vllm")])

@@ -24,6 +24,8 @@ STAGES = {"sft": SFTConfig, "reward": RewardConfig, "ppo": PPOConfig}
 REQUIRED = "???"
 FREE_DEFAULTS = {"hardware.max_rows", "hardware.activation_checkpointing"}
 """These change only speed and memory, so a later release may choose them otherwise."""
+CHOSEN_DEFAULTS = {"ppo.kl.coef"}
+"""These are now null, which a stored run fills with its own value, as test_defaults.py checks."""
 NEEDED = {
     "function": {"function": "rewards.py:score"},
     "zero_shot": {"label": "films"},
@@ -37,7 +39,11 @@ def assert_holds(values, released):
     """Assert that `values` has every released key, and its released value wherever one is fixed."""
     values, released = dotted(json.loads(json.dumps(values))), dotted(released)
     assert released.keys() - values.keys() == set()
-    fixed = {key: value for key, value in released.items() if value != REQUIRED and key not in FREE_DEFAULTS}
+    fixed = {
+        key: value
+        for key, value in released.items()
+        if value != REQUIRED and key not in FREE_DEFAULTS | CHOSEN_DEFAULTS
+    }
     assert {key: values[key] for key in fixed} == fixed
 
 

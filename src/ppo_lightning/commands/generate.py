@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
 from ppo_lightning.commands.app import Values, name_run_as_model, parse_tool, run_command
@@ -36,7 +37,7 @@ def _generate(values: Values, given: list[str]) -> None:
     from ppo_lightning.commands.devices import inference_placement
     from ppo_lightning.commands.preflight import warn_of_another_format
     from ppo_lightning.data.source import DataReader
-    from ppo_lightning.generation.sampler import builtin_sampler
+    from ppo_lightning.generation.sampler import open_sampler
     from ppo_lightning.models.policy import load_policy
     from ppo_lightning.pretrained import locate_model
     from ppo_lightning.rewards.terms import RewardTerms
@@ -52,7 +53,7 @@ def _generate(values: Values, given: list[str]) -> None:
     reward = RewardTerms.build(config.reward or NoReward(), placement)
     reward.on_error = config.reward_errors
     reward.prepare([[prompt.record for _, prompt in read if prompt]], reader.formatter)
-    sampler = builtin_sampler(load_policy(source, placement), reader.formatter, config.sampling)
+    sampler = open_sampler(load_policy(source, placement), reader.formatter, config.sampling, config.engine)
     keeper = Keeper(config, reader.formatter, has_reward=bool(reward.terms))
 
     def rows() -> Iterator[dict[str, Any]]:
@@ -66,7 +67,8 @@ def _generate(values: Values, given: list[str]) -> None:
                 "No prompt gives a pair, since each one's samples all score alike. Raise samples, or check the reward."
             )
 
-    write_rows(output, rows())
+    with closing(sampler.engine):
+        write_rows(output, rows())
     stdout.print(printable("\n".join([*keeper.notes(), f"Wrote {keeper.written:,} rows to {output}"])))
 
 

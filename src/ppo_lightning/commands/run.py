@@ -61,7 +61,7 @@ def _train(
         config.model.name = name_with_fingerprint(config.model, read_checkpoint(resumed)["fingerprint"])
     spec = spec_of(config.stage)
     goal, module, data = spec.goal_of(run.validation), spec.module(config), DataModule(config)
-    module.validation_reward = run.validation.reward
+    module.validation_reward, module.scratch = run.validation.reward, folder.scratch
     if resumed:
         data.reading = Reading.of(read_checkpoint(resumed)["DataModule"])
     data.setup("fit")
@@ -82,7 +82,11 @@ def _train(
     trainer = _trainer(config, cluster, steps, callbacks, validates=bool(data.split.val))
     if run.logger.kind != "none":
         log.info("Watch it with: tensorboard --logdir %s", folder.path)
-    trainer.fit(module, datamodule=data, ckpt_path=resumed)
+    try:
+        trainer.fit(module, datamodule=data, ckpt_path=resumed)
+    except BaseException:
+        module.teardown("fit")
+        raise
     leave_process_group()
     if signals.received and trainer.global_step < steps:
         log.warning(

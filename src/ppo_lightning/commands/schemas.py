@@ -34,7 +34,7 @@ SCHEMAS: dict[str, tuple[type, ...]] = {
     "dialogues": (DialoguesConfig,),
 }
 
-BY_KIND = ("adapter", "critic", "reward", "env")
+BY_KIND = ("adapter", "critic", "reward", "env", "engine")
 """Groups whose keys depend on their kind, and so come from their own files."""
 
 

@@ -107,7 +107,7 @@ def _with_resumed_settings(values: Values, given: list[str]) -> Values:
         "resume",
         "allow_changes",
         "sweep",
-        *["hardware"] * ("hardware" in given),
+        *({"hardware", "engine"} & {*given}),
         *(LIMITS if LIMITS & {*given} else ()),
     }
     return over_run(

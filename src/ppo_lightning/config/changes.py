@@ -9,6 +9,7 @@ from ppo_lightning.config.base import flatten
 # These change only speed and rounding, or name files whose content is compared in their place.
 _FREE_TO_CHANGE = (
     "hardware.*",
+    "engine.*",
     "allow_changes",
     "model.name",
     "model.trust_remote_code",
@@ -46,6 +47,8 @@ ADDED_KEYS: dict[str, Any] = {
     "ppo.loss": "ppo",
     "ppo.mask_truncated": False,
     "ppo.resample_rounds": 0,
+    "ppo.importance_cap": None,
+    "ppo.staleness": 0,
     "data.split_seed": None,
 }
 """Patterns for the settings that an earlier release lacked, each with the value that does what that release did."""

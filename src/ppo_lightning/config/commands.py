@@ -6,6 +6,7 @@ from typing import Literal, Self
 from pydantic import model_validator
 
 from ppo_lightning.config.base import Count, Natural, settings
+from ppo_lightning.config.engines import BuiltinSettings, EngineSettings, check_engine
 from ppo_lightning.config.envs import CURIOUS_PERSON, EnvSettings
 from ppo_lightning.config.groups import (
     DataSettings,
@@ -42,6 +43,7 @@ class SamplingCommand:
 class GenerateConfig(SamplingCommand):
     run: str | None = None
     """A run folder, in place of `model.name`."""
+    engine: EngineSettings = field(default_factory=BuiltinSettings)
     data: DataSettings = field(default_factory=DataSettings)
     output: str | None = None
     """The new `.jsonl` or `.json` file. `null` is `<data.train's name>_generated.jsonl` in the working folder."""
@@ -56,6 +58,7 @@ class GenerateConfig(SamplingCommand):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        check_engine(self.engine, self.hardware, scored=None)
         has_reward = self.reward is not None and self.reward.kind != "none"
         if self.keep != "all" and not has_reward:
             raise ValueError(f"keep={self.keep} chooses by a reward. Add one, such as reward=function.")
@@ -153,12 +156,18 @@ class EvaluateConfig(SamplingCommand):
     data: DataSettings = field(default_factory=DataSettings)
     reward: RewardSettings | None = None
     env: EnvSettings | None = None
+    engine: EngineSettings = field(default_factory=BuiltinSettings)
     reward_errors: RewardErrorSettings = field(default_factory=RewardErrorSettings)
     validation: TrueRewardSettings = field(default_factory=TrueRewardSettings)
     samples: Count = 1
     """Completions for each prompt and model. Several give pass@k and the best-of-N reward."""
     output_dir: str | None = None
     """A new folder for the results. `null` is `evaluation` in the run's or the working folder, numbered if need be."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        check_engine(self.engine, self.hardware, self.sampling if self.run or self.baseline else None)
+        return self
 
 
 @settings

@@ -281,11 +281,11 @@ class Rubric:
 @settings
 class OptimSettings:
     lr: NonNegative | None = None
-    """AdamW's learning rate. `null` chooses one by stage, adapter and model width."""
+    """AdamW's learning rate. `null` goes by stage, adapter and width, and in PPO with LoRA decays over 100 steps."""
     warmup_steps: Natural = 0
     """Steps over which the rate rises to `lr`. The first step is already above 0."""
     decay_steps: Count | None = None
-    """Steps after warm-up over which the rate falls linearly. `null` keeps it constant."""
+    """Steps after warm-up over which the rate falls linearly. `null` keeps it constant, but see `lr`."""
     final_lr_share: Share = 0.1
     """The share of `lr` at which the decay ends and stays."""
     betas: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(ge=0, lt=1)]] | None = None

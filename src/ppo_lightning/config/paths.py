@@ -4,7 +4,7 @@ import os
 from dataclasses import is_dataclass
 from typing import Any
 
-PATH_KEYS = ("name", "train", "val", "template", "chat_template")
+PATH_KEYS = ("name", "train", "val", "template", "chat_template", "weights_dir")
 CODE_KEYS = ("function", "factory", "tools")
 """Their values are `FILE.py:NAME`, or lists of those."""
 

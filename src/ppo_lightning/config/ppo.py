@@ -10,8 +10,8 @@ from ppo_lightning.config.base import Count, Natural, NonNegative, Positive, Sha
 
 @settings
 class KLSettings:
-    coef: NonNegative = 0.03
-    """The penalty on each nat of KL from the reference. With a target, this is its first value."""
+    coef: NonNegative | None = None
+    """The penalty on each nat of KL from the reference. With a target, this is its first value. `null` is 0.04."""
     term: Literal["reward", "loss"] | None = None
     """Where the penalty goes: the log-ratio in the reward, or k3 in the loss. `null` is `loss` only for `grpo`."""
     target: Positive | None = None
@@ -70,6 +70,10 @@ class PPOSettings:
     """Limit rewards to this size, after any scaling."""
     cut_penalty: NonNegative = 0.0
     """Taken from the reward of a completion that was cut by length, after scaling and clipping."""
+    staleness: Annotated[int, Field(ge=0, le=1)] = 0
+    """With 1, the next rollout is sampled and scored while this one is learned from, and so is one step old."""
+    importance_cap: Annotated[float, Field(ge=1)] | None = None
+    """Caps each token's weight: the trainer's probability over the sampler's. See [vllm.md](vllm.md) for `null`."""
     kl: KLSettings = field(default_factory=KLSettings)
 
 
@@ -102,7 +106,7 @@ class SeparateCritic:
     name: str | None = None
     """A causal model with the policy's tokenizer, such as a `stage=reward` run. `null` is `model.name`."""
     lr: NonNegative | None = None
-    """The backbone's learning rate. `null` chooses one as for the policy."""
+    """The backbone's learning rate. `null` chooses one by adapter and model width."""
     head_lr: NonNegative = 3e-2
     """The value head's learning rate."""
     warmup_steps: Natural = 0

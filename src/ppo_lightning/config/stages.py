@@ -9,6 +9,7 @@ from pydantic import model_validator
 from pydantic_core import ArgsKwargs
 
 from ppo_lightning.config.base import Count, Natural, NonNegative, Positive, settings
+from ppo_lightning.config.engines import BuiltinSettings, EngineSettings, check_engine
 from ppo_lightning.config.envs import EnvSettings, NoEnvironment
 from ppo_lightning.config.groups import (
     AdapterSettings,
@@ -26,6 +27,10 @@ from ppo_lightning.config.rewards import NoReward, RewardErrorSettings, RewardSe
 
 FORMAT_VERSION = 1
 """Of run folders and checkpoints."""
+
+USUAL_KL_COEF, USUAL_IMPORTANCE_CAP = 0.04, 2.0
+PEAK_LORA_RATE, LORA_DECAY_STEPS = 1e-3, 100
+"""PPO's rate for LoRA starts high and falls, which lets the KL penalty undo the changes that have earned nothing."""
 
 TUNED_WIDTH = 768
 """The model width that the default learning rates suit. Wider models get less, in proportion."""
@@ -63,12 +68,22 @@ class StageConfig:
         return self.default_rates[adapter] * min(1, TUNED_WIDTH / width)
 
     @property
+    def decay_steps(self) -> int | None:
+        return self.optim.decay_steps
+
+    def keep_choices_of(self, saved: Mapping[str, Any]) -> None:
+        """Give what is left at null the value with which a run began, since a later release may choose otherwise."""
+        if self.optim.lr is None:
+            self.optim.lr = saved["optim"]["lr"]
+            self.optim.decay_steps = self.optim.decay_steps or saved["optim"]["decay_steps"]
+
+    @property
     def trains_every_weight(self) -> bool:
         return isinstance(self.adapter, NoAdapter)
 
     def idle_settings(self) -> Iterator[str]:
         """Yield a note for each changed setting that other settings leave without effect."""
-        if self.optim.final_lr_share != OptimSettings().final_lr_share and self.optim.decay_steps is None:
+        if self.optim.final_lr_share != OptimSettings().final_lr_share and self.decay_steps is None:
             yield "optim.final_lr_share acts only with optim.decay_steps."
         if self.data.val and self.data.val_size is not None:
             yield "data.val_size acts only without data.val."
@@ -205,6 +220,7 @@ class PPOConfig(StageConfig):
     critic: CriticSettings = field(default_factory=SharedCritic)
     reward: RewardSettings = field(default_factory=SentimentReward)
     env: EnvSettings = field(default_factory=NoEnvironment)
+    engine: EngineSettings = field(default_factory=BuiltinSettings)
     sampling: SamplingSettings = field(default_factory=SamplingSettings)
     ppo: PPOSettings = field(default_factory=PPOSettings)
     mix: MixSettings = field(default_factory=MixSettings)
@@ -218,9 +234,41 @@ class PPOConfig(StageConfig):
     def rows_a_step(self) -> int:
         return self.ppo.rollout_size // self.group_size
 
+    def learning_rate(self, width: int) -> float:
+        return (
+            PEAK_LORA_RATE * min(1, TUNED_WIDTH / width) if self._has_usual_lora_rate else super().learning_rate(width)
+        )
+
+    @property
+    def decay_steps(self) -> int | None:
+        return self.optim.decay_steps or (LORA_DECAY_STEPS if self._has_usual_lora_rate else None)
+
+    @property
+    def _has_usual_lora_rate(self) -> bool:
+        return self.optim.lr is None and isinstance(self.adapter, LoraSettings)
+
+    @property
+    def kl_coef(self) -> float:
+        return USUAL_KL_COEF if self.ppo.kl.coef is None else self.ppo.kl.coef
+
+    def keep_choices_of(self, saved: Mapping[str, Any]) -> None:
+        super().keep_choices_of(saved)
+        if self.ppo.kl.coef is None:
+            self.ppo.kl.coef = saved["ppo"]["kl"]["coef"]
+
     @property
     def has_env(self) -> bool:
         return self.env.kind != "none"
+
+    @property
+    def samples_here(self) -> bool:
+        return isinstance(self.engine, BuiltinSettings)
+
+    @property
+    def importance_cap(self) -> float | None:
+        """None means no correction, which only samples of the very policy that is trained can do without."""
+        is_on_policy = self.samples_here and not self.ppo.staleness
+        return self.ppo.importance_cap or (None if is_on_policy else USUAL_IMPORTANCE_CAP)
 
     @property
     def has_critic(self) -> bool:
@@ -259,6 +307,8 @@ class PPOConfig(StageConfig):
             yield "ppo.value_coef hardly acts on a separate critic, whose pace is set by critic.lr and critic.head_lr."
         if ppo.average_by == "prompt" and self.group_size == 1:
             yield "ppo.average_by=prompt differs from sequence only with ppo.group_size above 1."
+        if not self.samples_here and self.hardware.max_rows:
+            yield "hardware.max_rows bounds the built-in engine's cache. For a server, set engine.concurrency."
         if ppo.kl.horizon != plain.kl.horizon and ppo.kl.target is None:
             yield "ppo.kl.horizon acts only with ppo.kl.target."
 
@@ -275,6 +325,9 @@ class PPOConfig(StageConfig):
             )
         if ppo.kl.target is not None and ppo.kl.coef == 0:
             raise ValueError("ppo.kl.target cannot steer a coefficient of 0. Raise ppo.kl.coef, or remove the target.")
+        check_engine(self.engine, self.hardware, self.sampling)
+        if isinstance(self.adapter, PromptSettings) and not self.samples_here:
+            raise ValueError("A vLLM server cannot be given a soft prompt. Set adapter=lora, or engine=builtin.")
         if self.mix.train is None and self.mix != MixSettings():
             raise ValueError("The settings of mix do nothing without its text. Set mix.train.")
         return self

@@ -24,6 +24,8 @@ class Experience(NamedTuple):
     values: Tensor
     advantages: Tensor
     returns: Tensor
+    importance: Tensor
+    """What corrects the policy's loss for the sampler's probabilities, or 1."""
     weights: Tensor
     """Each token's weight in the loss. Within a minibatch they are scaled to add up to 1."""
 

@@ -3,6 +3,7 @@
 import gc
 import logging
 from collections.abc import Sequence
+from contextlib import closing
 from math import nan
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ from ppo_lightning.data.formatter import Formatter
 from ppo_lightning.envs.environment import environment_for
 from ppo_lightning.evaluation.comparison import Comparison, Side
 from ppo_lightning.evaluation.statistics import diversity
-from ppo_lightning.generation.sampler import builtin_sampler
+from ppo_lightning.generation.sampler import open_sampler
 from ppo_lightning.models.loading import Placement
 from ppo_lightning.models.policy import Policy, load_policy
 from ppo_lightning.pretrained import Source
@@ -88,10 +89,14 @@ class Evaluator:
             self.environment.load_models(self.config.model, self.placement)
 
     def _side(self, policy: Policy, contender: Contender) -> Side:
-        config, sampler = self.config, builtin_sampler(policy, contender.formatter, self.config.sampling)
+        sampler = open_sampler(policy, contender.formatter, self.config.sampling, self.config.engine)
+        with closing(sampler.engine):
+            return self._play(Player(sampler, self.environment, policy.context), contender)
+
+    def _play(self, player: Player, contender: Contender) -> Side:
+        config, size = self.config, player.sampler.engine.requests_at_once
         rows = [prompt for prompt in contender.prompts for _ in range(config.samples)]
         starts = starts_of(rows, [derive_seed(config.seed, "evaluate", n) for n in range(len(rows))], config.samples)
-        player, size = Player(sampler, self.environment, policy.context), sampler.engine.requests_at_once
         episodes: list[Episode] = []
         measures: dict[str, list[float]] = {}
         for first in tqdm(range(0, len(starts), size), "Sampling", unit=" batches", delay=2, leave=False):

@@ -42,12 +42,15 @@ class BuiltinEngine:
 
     @property
     def requests_at_once(self) -> int:
-        """How many to give `generate` of a long list, so that a finished row has a prompt to take its place."""
+        """Enough that a finished row has a prompt to take its place."""
         return BATCHES_AT_ONCE * self.budget.max_rows
 
     def sync_weights(self, version: int) -> None:
         """Note the version. There is nothing to send, since `generate` reads the policy's own weights."""
         self.version = version
+
+    def close(self) -> None:
+        """Do nothing: it holds only memory."""
 
     def generate(self, requests: Sequence[Request]) -> list[Generation]:
         jobs, waiter = [*map(self._job, requests)], Waiter()

@@ -50,6 +50,7 @@ class Generation:
     logprobs: list[float] = field(default_factory=list)
     """Under the distribution that was drawn from, after the temperature, top-k and top-p."""
     entropies: list[float] = field(default_factory=list)
+    """An engine that sees only the drawn token gives minus its log-probability, which has the same mean."""
     kept: list[Sequence[int]] | None = None
     """With top-k or top-p: the tokens that each was drawn from. There may be thousands, so they are arrays."""
     readouts: list[float] | None = None
@@ -71,6 +72,13 @@ class Engine(Protocol):
     @property
     def waited_s(self) -> float:
         """How long it has stood still so far, waiting for follow-ups."""
+
+    @property
+    def requests_at_once(self) -> int:
+        """How many to give `generate` of a long list, so that it is kept busy."""
+
+    def close(self) -> None:
+        """Give up whatever it holds outside this process."""
 
     def generate(self, requests: Sequence[Request]) -> list[Generation]:
         """Return one for each request or, if others follow it, for the last of them.

@@ -1,17 +1,20 @@
 """Completions as text: the `sampling` settings, stop strings and decoding, around an engine."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from itertools import zip_longest
 from typing import Generic, TypeVar
 
+from ppo_lightning.config.engines import EngineSettings, VllmSettings
 from ppo_lightning.config.groups import SamplingSettings
 from ppo_lightning.data.formatter import Formatter
 from ppo_lightning.fast_paths import warn_of_failures
 from ppo_lightning.generation.builtin import BuiltinEngine
 from ppo_lightning.generation.engine import Decoding, Engine, Generation, Request
 from ppo_lightning.generation.step import Readout
+from ppo_lightning.generation.vllm.engine import VllmEngine
 from ppo_lightning.models.policy import Policy
 from ppo_lightning.ranks import Ranks
 from ppo_lightning.seeding import derive_seed
@@ -108,10 +111,37 @@ def builtin_sampler(
     trains: bool = False,
 ) -> Sampler[BuiltinEngine]:
     """Return a sampler over the built-in engine, which explains `readout` and `trains`."""
-    eos_ids = formatter.eos_ids(policy.eos_ids)
-    top_p = None if settings.top_p == 1 else settings.top_p  # Or the whole vocabulary would be stored for each token.
-    decoding = Decoding(settings.temperature, settings.top_k, top_p, frozenset(eos_ids if settings.stop_at_eos else ()))
+    eos_ids, decoding = _decoding(policy, formatter, settings)
     engine = BuiltinEngine(policy, decoding, settings.max_new_tokens, readout, trains)
     if not trains:
         warn_of_failures(policy.fast_paths | engine.fast_paths)
     return Sampler(engine, formatter, settings, eos_ids)
+
+
+def open_sampler(
+    policy: Policy,
+    formatter: Formatter,
+    settings: SamplingSettings,
+    engine: EngineSettings,
+    readout: Readout | None = None,
+    trains: bool = False,
+) -> Sampler[Engine]:
+    """Return a sampler over the engine that the settings choose. Only the built-in one computes a `readout`."""
+    if not isinstance(engine, VllmSettings):
+        return builtin_sampler(policy, formatter, settings, readout, trains)
+    eos_ids, decoding = _decoding(policy, formatter, settings)
+    remote = VllmEngine(policy, engine, decoding, settings.stop)
+    if not trains:
+        with ExitStack() as unless_it_works:
+            unless_it_works.callback(remote.close)
+            remote.sync_weights(0)  # In training, each step says which version its weights are.
+            unless_it_works.pop_all()
+    return Sampler(remote, formatter, settings, eos_ids)
+
+
+def _decoding(policy: Policy, formatter: Formatter, settings: SamplingSettings) -> tuple[set[int], Decoding]:
+    """Return the tokens that end a turn, and how tokens are drawn."""
+    eos_ids = formatter.eos_ids(policy.eos_ids)
+    top_p = None if settings.top_p == 1 else settings.top_p  # Or the whole vocabulary would be stored for each token.
+    stops_at = frozenset(eos_ids if settings.stop_at_eos else ())
+    return eos_ids, Decoding(settings.temperature, settings.top_k, top_p, stops_at)

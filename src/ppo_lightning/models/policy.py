@@ -46,7 +46,7 @@ class PolicyScores(NamedTuple):
 class Policy(nn.Module):
     def __init__(self, model: PreTrainedModel | PeftModel, source: Source, placement: Placement) -> None:
         super().__init__()
-        self.model, self.device = model.eval(), placement.device
+        self.model, self.source, self.device = model.eval(), source, placement.device
         self.backbone, self.head = Backbone(self.lm, placement), Head(self.lm, placement)
         self.eos_ids, self.context = source.eos_ids(), source.sampling_context()
         self.has_adapter_embeddings = source.adapter_embeddings() is not None

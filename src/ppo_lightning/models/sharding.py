@@ -49,6 +49,10 @@ class Shards:
         root.enter = tuple  # type: ignore[assignment]
         register_fsdp_forward_method(root, "enter")
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._roots
+
     def will_sample_from(self, model: nn.Module) -> None:
         """Keep this model's blocks gathered inside `unsharded`, if they fit, since decoding needs them every token."""
         self._keepable = {*blocks(model).values()} if self.keeps_gathered else set()

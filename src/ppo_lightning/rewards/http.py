@@ -11,14 +11,12 @@ from ppo_lightning.config.rewards import HttpReward
 from ppo_lightning.data.record import Record
 from ppo_lightning.errors import UserError
 from ppo_lightning.models.loading import Placement
-from ppo_lightning.retries import FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS
+from ppo_lightning.retries import FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS, TRANSIENT_STATUSES
 from ppo_lightning.rewards.answers import by_row
 from ppo_lightning.rewards.conventions import OPENRLHF, Sample
 from ppo_lightning.rewards.function import reference_note
 from ppo_lightning.rewards.term import Misfit, RewardTerm, column_value
 
-TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
-"""Those after which another try may succeed."""
 FIELDS = {"query": "queries", "prompts": "prompts", "labels": "labels"}
 """Each field of a request, with the argument of an OpenRLHF function that it holds."""
 

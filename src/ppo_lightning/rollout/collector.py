@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,10 +17,17 @@ from ppo_lightning.rewards.terms import RewardTerms, Scores
 from ppo_lightning.rl.advantages import completion_sums
 from ppo_lightning.rollout.credit import score_episodes
 from ppo_lightning.rollout.episode import Episode
-from ppo_lightning.rollout.player import Player, starts_of
+from ppo_lightning.rollout.player import Player, Start, starts_of
 from ppo_lightning.rollout.samples import as_sample
 from ppo_lightning.sequences import Tokens
 from ppo_lightning.stopwatch import Stopwatch
+
+
+class Sampled(NamedTuple):
+    """Episodes that no reward has scored yet, and what each began from."""
+
+    starts: list[Start]
+    episodes: list[Episode]
 
 
 @dataclass
@@ -88,7 +95,7 @@ class Rollout(Played):
         return [
             as_sample(prompt.record, episode, values[row].tolist() if has_values else None)
             | {name: column[row] for name, column in columns.items()}
-            | {"terms": self.scores.as_written(row)[1], "row": episode.row}
+            | {"terms": self.scores.as_written(row)[1], "row": episode.row, "policy_version": episode.policy_version}
             for row, (prompt, episode) in enumerate(zip(self.prompts, self.episodes, strict=True))
         ]
 
@@ -103,17 +110,29 @@ class Collector:
     reward: RewardTerms
     minibatch_size: int
     ranks: Ranks
+    playing_ranks: Ranks
+    """Those that sample. They are a second channel if that happens during an update."""
+    is_stale: bool = False
+    """Whether the policy may have changed between sampling and scoring."""
+
+    def play(self, prompts: Sequence[Prompt], seeds: Sequence[int], group_size: int, stopwatch: Stopwatch) -> Played:
+        return self.judge(self.sample(prompts, seeds, group_size, stopwatch), stopwatch)
 
     @torch.no_grad()
-    def play(self, prompts: Sequence[Prompt], seeds: Sequence[int], group_size: int, stopwatch: Stopwatch) -> Played:
+    def sample(self, prompts: Sequence[Prompt], seeds: Sequence[int], group_size: int, stopwatch: Stopwatch) -> Sampled:
         """Return an episode for each prompt. Each `group_size` of them in a row are the same prompt."""
         starts, waited_s = starts_of(prompts, seeds, group_size), self.player.waited_s
         with stopwatch("sample"):
-            episodes = self.ranks.map(self.player.play, starts)
+            episodes = self.playing_ranks.map(self.player.play, starts)
         if self.player.rules:
             stopwatch.seconds["env_wait"] += self.player.waited_s - waited_s
+        return Sampled(starts, episodes)
+
+    @torch.no_grad()
+    def judge(self, sampled: Sampled, stopwatch: Stopwatch) -> Played:
         with stopwatch("reward"), torch.autocast(self.actor_critic.policy.device.type, enabled=False):
-            return Played(prompts, episodes, score_episodes(self.reward, self.player, starts, episodes))
+            scores = score_episodes(self.reward, self.player, *sampled)
+        return Played([start.prompt for start in sampled.starts], sampled.episodes, scores)
 
     @torch.no_grad()
     def score(self, played: Played, stopwatch: Stopwatch) -> Rollout:
@@ -130,7 +149,9 @@ class Collector:
         """Whether the sampler's log-probabilities are trained on, which spares a pass."""
         if self.player.rules:
             return "their rounding would follow the timing of the environment"
-        return self.player.sampler.engine.has_exact_logprobs or "decoding is not exact, as below float32 it never is"
+        if self.is_stale:
+            return "with ppo.staleness=1 they are those of earlier weights"
+        return self.player.sampler.engine.has_exact_logprobs or "they are exact only in the built-in engine, in float32"
 
     def _logprobs_and_values(
         self, episodes: list[Episode], sequences: list[Tokens], temperature: float

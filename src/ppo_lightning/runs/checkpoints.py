@@ -109,7 +109,7 @@ class Checkpoints(Checkpoint):
         lacks_validation = trainer.enable_validation and self.validation.latest_step < trainer.global_step
         if self._saved_step is None or lacks_validation or not leaves_weights_whole(exception):
             return
-        if trainer.world_size == 1 or exception is module.ranks.shared_error:  # Saving takes every rank.
+        if trainer.world_size == 1 or exception in module.ranks.shared_errors:  # Saving takes every rank.
             with suppress(UserError, OSError):  # The first error is the one to report.
                 self._save_last(trainer)
 

@@ -17,6 +17,8 @@ FIRST_SAMPLES, LATEST_SAMPLES = 64, 160
 CRITIC_STEPS = 50
 RISE = 0.3
 """How far a share must be above the starting model's."""
+LEAST_EFFECTIVE, MOST_CAPPED = 0.7, 0.05
+"""Shares of a rollout's tokens, past which its importance weights no longer make up for the sampler."""
 LENGTH_CORRELATION, LENGTH_CHANGE = 0.7, 1.25
 """The reward must follow length this closely, and length must have gone its way by this factor."""
 
@@ -44,7 +46,16 @@ class Health(Callback):
                 log.warning("Warning at step %d: %s. %s", trainer.global_step, name, advice)
 
     def _in_the_setup(self, step: int, is_float32: bool) -> Iterator[tuple[str, str]]:
-        if (gap := self.latest[-1].get("policy/first_log_ratio", 0)) > (0.05 if is_float32 else 3):
+        effective, capped = (self.latest[-1].get(f"importance/{name}_share") for name in ("effective", "capped"))
+        if effective is not None and capped is not None and (effective < LEAST_EFFECTIVE or capped > MOST_CAPPED):
+            yield (
+                "the sampler is far from the policy",
+                f"{capped:.0%} of the tokens' weights are capped, and the tokens count as {effective:.0%} of their "
+                "number. Lower optim.lr, set ppo.staleness=0, or give a server the trainer's dtype.",
+            )
+        is_policy_itself = self.config.samples_here and not self.config.ppo.staleness
+        gap = self.latest[-1].get("policy/first_log_ratio", 0)
+        if is_policy_itself and gap > (0.05 if is_float32 else 3):
             yield (
                 "the sampler and the trainer disagree",
                 f"A token's log-probability differs by {gap:.2g}, so PPO learns from samples of another policy. "

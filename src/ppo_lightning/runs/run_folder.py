@@ -29,6 +29,7 @@ class RunFolder:
         self.last = self.checkpoints / "last.ckpt"
         self.best = self.checkpoints / "best.ckpt"
         self.model = self.path / "model"
+        self.scratch = self.path / ".scratch"
 
     @classmethod
     def around(cls, checkpoint: Path) -> "RunFolder":
@@ -72,6 +73,7 @@ class RunFolder:
                 raise
             finally:
                 with suppress(OSError):
+                    remove(self.scratch)
                     remove(self.path / ".lock")
 
     def checkpoints_to_resume(self, resume: str | None) -> list[Path]:

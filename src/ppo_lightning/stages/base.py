@@ -59,6 +59,8 @@ class Stage(LightningModule, Generic[Config]):
         self.validation_metrics: dict[str, float] = {}
         self.validation_reward: RewardSettings | Reward | None = None
         """A reward that is only measured, by a stage that trains on its own samples."""
+        self.scratch: Path | None = None
+        """A folder that every node sees, for files that need not outlive the run."""
         self.samples: list[dict[str, Any]] = []
         """Of the latest training step or validation: dicts of `prompt`, `completion` and whatever else is known."""
         for note in config.idle_settings():
@@ -157,9 +159,13 @@ class Stage(LightningModule, Generic[Config]):
         return torch.optim.AdamW(self.parameter_groups(), **self._adamw_options(), fused=True)
 
     def settings(self) -> dict[str, Any]:
-        """Return the config as plain values, with the optimizer's defaults filled in."""
+        """Return the config as plain values, with what was chosen for those that it leaves at null."""
         values = asdict(self.config)
-        values["optim"] |= {"lr": self.parameter_groups()[0]["lr"], **self._adamw_options()}
+        values["optim"] |= {
+            "lr": self.parameter_groups()[0]["lr"],
+            "decay_steps": self.config.decay_steps,
+            **self._adamw_options(),
+        }
         return values
 
     def parameter_groups(self) -> list[dict[str, Any]]:
@@ -191,7 +197,7 @@ class Stage(LightningModule, Generic[Config]):
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         """Set what depends on the step alone, so that a resumed run has nothing to restore."""
-        self.updater.begin_step(self._full_rates)
+        self.updater.begin_step(self._full_rates, self.config.decay_steps)
         torch.manual_seed(derive_seed(self.config.seed, "step", self.global_step + 1, self.ranks.index))
         self.samples = []
 
@@ -227,6 +233,7 @@ class Stage(LightningModule, Generic[Config]):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.updater.skipped_in_a_row = checkpoint["skipped_in_a_row"]
+        self.config.keep_choices_of(checkpoint["config"])
         changes = algorithm_changes(checkpoint["config"], self.settings())
         if checkpoint["fingerprint"] != self.fingerprint:
             changes.append(f"the frozen weights of model.name={self.config.model.name}")

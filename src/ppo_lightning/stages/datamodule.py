@@ -61,6 +61,10 @@ class DataModule(LightningDataModule):
             self.mix = self._read_mix(mix, reader.model)
         self._is_read = True
 
+    def batch(self, step: int) -> list[Any]:
+        """Return the examples of a step, counted from 0."""
+        return [self.split.train[row] for row in self.order.batch(step)]
+
     def mix_batch(self, size: int, update: int) -> list[Tokens]:
         """Return the rows of the supervised mix for one of the whole run's updates, counted from 0."""
         assert self.mix is not None
@@ -85,11 +89,11 @@ class DataModule(LightningDataModule):
         return split
 
     def train_dataloader(self) -> "Loader":
-        def batch(_: int) -> list[Any]:
+        def next_batch(_: int) -> list[Any]:
             assert self.trainer is not None
-            return [self.split.train[row] for row in self.order.batch(self.trainer.global_step)]
+            return self.batch(self.trainer.global_step)
 
-        return Loader(self.order.steps(epochs=1), batch)
+        return Loader(self.order.steps(epochs=1), next_batch)
 
     def val_dataloader(self) -> "Loader":
         starts = range(0, len(self.split.val), VALIDATION_BATCH)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -11,6 +11,8 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ppo_lightning.blocks import allow_checkpointing
+from ppo_lightning.config.changes import algorithm_changes
+from ppo_lightning.config.engines import VllmSettings
 from ppo_lightning.config.envs import NoEnvironment
 from ppo_lightning.config.ppo import SeparateCritic
 from ppo_lightning.config.rewards import local_models
@@ -22,8 +24,8 @@ from ppo_lightning.data.source import DataReader
 from ppo_lightning.envs.environment import environment_for
 from ppo_lightning.errors import UserError, changing_weights
 from ppo_lightning.fast_paths import FastPaths
-from ppo_lightning.generation.builtin import BuiltinEngine
-from ppo_lightning.generation.sampler import Sampler, builtin_sampler
+from ppo_lightning.generation.engine import Engine
+from ppo_lightning.generation.sampler import Sampler, open_sampler
 from ppo_lightning.models.actor_critic import ActorCritic
 from ppo_lightning.models.critic import Critic, load_critic, shared_critic
 from ppo_lightning.models.export import export_policy
@@ -39,11 +41,11 @@ from ppo_lightning.rewards.true_reward import TrueReward
 from ppo_lightning.rl.advantages import completion_sums, with_kl_penalty, with_totals
 from ppo_lightning.rl.kl import KLController
 from ppo_lightning.rl.moments import RunningMoments
-from ppo_lightning.rollout.collector import Collector, Played, Rollout
+from ppo_lightning.rollout.collector import Collector, Rollout
 from ppo_lightning.rollout.credit import records_of
+from ppo_lightning.rollout.draw import Draw
 from ppo_lightning.rollout.player import Player
 from ppo_lightning.rollout.preparing import prepare_episodes
-from ppo_lightning.rollout.resampling import resampled
 from ppo_lightning.runs.health import Health
 from ppo_lightning.runs.over_optimisation import OverOptimisation
 from ppo_lightning.runs.validation import Goal
@@ -52,13 +54,15 @@ from ppo_lightning.stages.advantages import ADVANTAGES
 from ppo_lightning.stages.base import Stage
 from ppo_lightning.stages.datamodule import VALIDATION_BATCH
 from ppo_lightning.stages.memory import Workload
+from ppo_lightning.stages.ppo_draws import Draws, overlap_of
 from ppo_lightning.stages.ppo_job import ppo_card_line, ppo_notes, ppo_preview, ppo_workload
-from ppo_lightning.stages.ppo_loss import loss_weights, mix_loss, ppo_loss, token_means
+from ppo_lightning.stages.ppo_loss import importance_of, loss_weights, mix_loss, ppo_loss, token_means
 from ppo_lightning.stages.ppo_metrics import (
     PPO_DASHBOARD,
     Means,
     critic_metrics,
     group_metrics,
+    importance_metrics,
     step_metrics,
     validation_metrics,
 )
@@ -101,42 +105,34 @@ class PPOModule(Stage[PPOConfig]):
             raise UserError("env= and a simulated user would both answer the model. Give one of them.")
         self._own_environment = env, tools
         self.validation_reward = validation_reward
-        self.kl_controller = KLController(config.ppo.kl.coef, config.ppo.kl.target, config.ppo.kl.horizon)
+        self.kl_controller = KLController(config.kl_coef, config.ppo.kl.target, config.ppo.kl.horizon)
         self.reward_moments = RunningMoments()
         self.val_means = Means()
         self._critic_fingerprint: str | None = None
+        self._saved_draw: dict[str, Any] | None = None
 
     def training_step(self, prompts: Sequence[Prompt]) -> dict[str, Any]:
+        """`prompts` are those that `draws` takes for this step, perhaps a step before Lightning hands them over."""
         step, stopwatch, kl_coef = self.global_step + 1, Stopwatch(self.placement.device), self.kl_controller.coef
         with stopwatch("step"):
-            rollout, first_draw = self.collect(prompts, step, stopwatch)
+            with stopwatch("sync"):
+                self._catch_up()
+            played, first_rewards = self.draws.take(step, stopwatch)
+            rollout = self.collector.score(played, stopwatch)
+            next_draw = self.draws.begin(step + 1, stopwatch)
             with changing_weights():
                 rewards = self.shape_rewards(rollout)
                 self.data.buffer.fill(experience := self.to_experience(rollout, rewards))
-                with stopwatch("update"):
-                    updates = self.learn(step)
+                learn = stopwatch("update")(partial(self.learn, step))
+                updates = self.draws.finish_during(learn, next_draw, stopwatch)
                 self.kl_controller.update(rollout.kl.mean().item(), len(rollout.episodes))
         advantages = completion_sums(experience.advantages, rollout.lengths) / rollout.lengths
         self.samples = rollout.samples(self.config.has_critic, advantage=advantages)
-        metrics = step_metrics(rollout, stopwatch) | group_metrics(first_draw, rollout, self.config)
+        metrics = step_metrics(rollout, stopwatch) | group_metrics(first_rewards, played.scores.total, self.config)
+        metrics |= importance_metrics(experience, self.config.importance_cap)
         metrics |= critic_metrics(experience) if self.critic else {}
         shaped = completion_sums(rewards, rollout.lengths).mean()
         return self.finish_step(metrics | updates | {"reward/shaped": shaped, "policy/kl_coef": kl_coef})
-
-    def collect(self, prompts: Sequence[Prompt], step: int, stopwatch: Stopwatch) -> tuple[Rollout, Played]:
-        """Sample a group of episodes for each prompt. Return the rollout, and what it was before any resampling."""
-        size, rounds, collector = self.config.group_size, self.config.ppo.resample_rounds, self.collector
-
-        def play(prompts: Sequence[Prompt], *occasion: int) -> Played:
-            rows = [prompt for prompt in prompts for _ in range(size)]
-            return collector.play(rows, self._seeds(range(len(rows)), *occasion), size, stopwatch)
-
-        def play_others(round_: int, groups: int) -> Played:
-            return play(self.data.spare_batch((step - 1) * rounds + round_)[:groups], step, round_)
-
-        self._catch_up()
-        first_draw = play(prompts, step)
-        return collector.score(resampled(first_draw, size, rounds, play_others), stopwatch), first_draw
 
     def shape_rewards(self, rollout: Rollout) -> Tensor:
         """Return each token's reward, [tokens]. Scaling, clipping and the cut penalty act on an episode's total."""
@@ -156,7 +152,8 @@ class PPOModule(Stage[PPOConfig]):
         rewards = with_kl_penalty(rewards, rollout.logprobs - rollout.reference_logprobs, kl_coef)
         advantages, returns = ADVANTAGES[self.config.ppo.advantage](rewards, rollout, self.config)
         known = rollout.logprobs, rollout.sampler_logprobs, rollout.reference_logprobs, rollout.values
-        return Experience(rollout.sequences, *known, advantages, returns, loss_weights(rollout, self.config))
+        weights = importance_of(rollout, self.config.importance_cap), loss_weights(rollout, self.config)
+        return Experience(rollout.sequences, *known, advantages, returns, *weights)
 
     def learn(self, step: int) -> dict[str, Any]:
         """Update on each minibatch of each epoch, or until the policy has moved by `ppo.kl.stop`."""
@@ -196,7 +193,7 @@ class PPOModule(Stage[PPOConfig]):
     def validation_step(self, prompts: Sequence[Prompt], batch_idx: int) -> None:
         # Every validation has the same noise, so what changes from one to the next is the policy.
         rows = range(batch_idx * VALIDATION_BATCH, batch_idx * VALIDATION_BATCH + len(prompts))
-        seeds, stopwatch = self._seeds(rows, "validation"), Stopwatch(self.placement.device)
+        seeds, stopwatch = self.draws.seeds(rows, "validation"), Stopwatch(self.placement.device)
         self._catch_up()
         rollout = self.collector.score(self.collector.play(prompts, seeds, 1, stopwatch), stopwatch)
         figures = {}
@@ -229,28 +226,44 @@ class PPOModule(Stage[PPOConfig]):
             self.true_reward.prepare(val, self.data.formatter)
         if self.environment:
             self.environment.load_models(self.config.model, placement)
+        self.overlap = overlap_of(self.config, bool(placement.shards and not placement.shards.is_empty))
+        if self.overlap is True:
+            self.reward.ranks = placement.ranks.second_channel()
         super().load_for_training(placement)
 
     @cached_property
-    def sampler(self) -> Sampler[BuiltinEngine]:
+    def sampler(self) -> Sampler[Engine]:
         """Made on first use. What is compiled inside Lightning's context for loading would be compiled again."""
+        config, critic = self.config, self.critic
         # Where the engine's hidden states are exact, it values them too, which spares the critic a pass.
-        critic = self.critic
-        readout = (
-            critic.head
-            if critic and critic.is_shared and self.policy.backbone.is_float32 and not self.environment
-            else None
-        )
-        return builtin_sampler(self.policy, self.formatter, self.config.sampling, readout, trains=True)
+        is_exact = self.policy.backbone.is_float32 and not self.environment and not config.ppo.staleness
+        readout = critic.head if critic and critic.is_shared and is_exact else None
+        engine = config.engine
+        if isinstance(engine, VllmSettings) and self.scratch and not engine.weights_dir:
+            engine = replace(engine, weights_dir=str(self.scratch))
+        return open_sampler(self.policy, self.formatter, config.sampling, engine, readout, trains=True)
 
     @cached_property
     def player(self) -> Player:
         return Player(self.sampler, self.environment, self.policy.context)
 
-    @property
+    @cached_property
     def collector(self) -> Collector:
-        models = self.actor_critic, self.reference
-        return Collector(self.player, *models, self.reward, self.config.minibatch_size, self.ranks)
+        config, models = self.config, (self.actor_critic, self.reference, self.reward)
+        playing_ranks = self.ranks if config.samples_here else self.reward.ranks
+        return Collector(
+            self.player, *models, config.minibatch_size, self.ranks, playing_ranks, bool(config.ppo.staleness)
+        )
+
+    @cached_property
+    def draws(self) -> Draws:
+        ahead = self._saved_draw and Draw.of(self._saved_draw, self.data.split.train)
+        return Draws(self.config, self.data, self.collector, self.placement, self.overlap is True, ahead or None)
+
+    def teardown(self, stage: str) -> None:
+        """Lightning calls this after a run that has ended well, and `ppo-train` after any other."""
+        if "sampler" in vars(self):
+            self.sampler.engine.close()
 
     def workload(self) -> Workload:
         of_config = () if self._own_reward else local_models(self.config.reward)
@@ -266,7 +279,7 @@ class PPOModule(Stage[PPOConfig]):
         allow_checkpointing(self.policy.lm, placement.budget)
         if self.critic and self.critic.model is not None:
             allow_checkpointing(self.critic.model, placement.budget)
-        if placement.shards:
+        if placement.shards and self.config.samples_here:
             placement.shards.will_sample_from(self.policy.model)
         self.reward_moments.to(placement.device)
 
@@ -291,8 +304,14 @@ class PPOModule(Stage[PPOConfig]):
 
     def fast_paths(self) -> FastPaths:
         engine, reuse = self.sampler.engine, self.collector.reuse_of_logprobs
+        overlap = {"overlap": self.overlap} if self.config.ppo.staleness else {}
         of_critic = {f"critic/{name}": x for name, x in self.critic.fast_paths.items()} if self.critic else {}
-        return self.policy.fast_paths | engine.fast_paths | {"sampler_logprobs": reuse} | of_critic
+        return self.policy.fast_paths | engine.fast_paths | {"sampler_logprobs": reuse} | overlap | of_critic
+
+    def settings(self) -> dict[str, Any]:
+        values = super().settings()
+        values["ppo"]["kl"]["coef"] = self.config.kl_coef
+        return values
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         config, critic = self.config, self.critic
@@ -322,27 +341,28 @@ class PPOModule(Stage[PPOConfig]):
         checkpoint["kl_coef"] = self.kl_controller.coef
         checkpoint["has_scored"] = self.reward.failures.has_scored
         checkpoint["critic_fingerprint"] = self._critic_fingerprint
+        if ahead := self.draws.ahead:
+            checkpoint["next_draw"] = ahead.state(self.data.split.train)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
+        vars(self).pop("draws", None)
+        # Episodes of other rows or settings cannot be learned from, and are sampled again.
+        is_same = checkpoint.get("DataModule", {}).get("fingerprint") == self.data.split.fingerprint
+        is_same = is_same and not algorithm_changes(checkpoint["config"], self.settings())
+        self._saved_draw = checkpoint.get("next_draw") if is_same else None
         self.reward.failures.has_scored = checkpoint.get("has_scored", True)
         if checkpoint["critic_fingerprint"] != self._critic_fingerprint and not self.config.allow_changes:
             raise UserError(
                 "critic.name has other weights than the checkpoint. Restore them, or set allow_changes=true."
             )
-        if (
-            self.kl_controller.target is not None
-            and checkpoint["config"]["ppo"]["kl"]["coef"] == self.config.ppo.kl.coef
-        ):
-            self.kl_controller.coef = checkpoint["kl_coef"]
+        is_steered = self.kl_controller.target and checkpoint["config"]["ppo"]["kl"]["coef"] == self.config.kl_coef
+        self.kl_controller.coef = checkpoint["kl_coef"] if is_steered else self.config.kl_coef
 
     def _catch_up(self) -> None:
         """Tell the engine and the reward how far training has come."""
         self.sampler.engine.sync_weights(self.global_step)
         self.reward.run.step, self.reward.run.steps = self.global_step, self.trainer.max_steps
-
-    def _seeds(self, rows: range, *occasion: int | str) -> list[int]:
-        return [derive_seed(self.config.seed, "sample", *occasion, row) for row in rows]
 
 
 SPEC = StageSpec(

@@ -34,7 +34,7 @@ def ppo_workload(config: PPOConfig, prompts: Sequence[Prompt]) -> Workload:
     return Workload(
         longest=longest,
         rows_an_update=config.minibatch_size,
-        sampled_rows=max(config.ppo.rollout_size, VALIDATION_BATCH if validates else 0),
+        sampled_rows=max(config.ppo.rollout_size, VALIDATION_BATCH if validates else 0) * config.samples_here,
         has_reference=True,
         critic=config.critic if isinstance(config.critic, SeparateCritic) else None,
         reward_models=local_models(config.reward),
@@ -50,7 +50,7 @@ def ppo_notes(config: PPOConfig, split: Split, ranks: int) -> Iterator[str]:
     if isinstance(config.reward, SentimentReward):
         own_job = "data.train=FILE reward=function reward.function=FILE.py:NAME sampling.max_new_tokens=N"
         yield from demo_note(config, "reviews.txt", own_job)
-    if ranks > 1 and (share := ceil(config.ppo.rollout_size / ranks)) < FEW_ROWS_A_RANK:
+    if config.samples_here and ranks > 1 and (share := ceil(config.ppo.rollout_size / ranks)) < FEW_ROWS_A_RANK:
         yield (
             f"Each of the {ranks} ranks samples at most {share} rows, hardly faster than one rank samples all. "
             f"Raise ppo.rollout_size to {4 * FEW_ROWS_A_RANK * ranks} or so to use them."

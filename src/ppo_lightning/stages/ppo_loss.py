@@ -9,6 +9,7 @@ from ppo_lightning.config.stages import PPOConfig
 from ppo_lightning.data.buffer import Experience
 from ppo_lightning.models.actor_critic import ActorCritic, TokenScores
 from ppo_lightning.models.policy import Policy
+from ppo_lightning.rl.importance import importance_weights
 from ppo_lightning.rl.kl import k3
 from ppo_lightning.rl.losses import POLICY_LOSSES, clipped_value_loss, token_weights
 from ppo_lightning.rollout.collector import Rollout
@@ -41,6 +42,13 @@ def loss_weights(rollout: Rollout, config: PPOConfig) -> Tensor:
     return token_weights(units[config.ppo.average_by], ~is_masked)
 
 
+def importance_of(rollout: Rollout, cap: float | None) -> Tensor:
+    """Return what corrects each token's loss for the sampler, [tokens]. Without a cap there is no correction."""
+    if cap is None:
+        return torch.ones_like(rollout.logprobs)
+    return importance_weights(rollout.logprobs, rollout.sampler_logprobs, cap)
+
+
 def token_means(measures: dict[str, Tensor], tokens: int) -> dict[str, Tensor]:
     """Return what `ppo_loss` has logged over a minibatch of this many tokens, as means."""
     return {name: sums.sum() / tokens for name, sums in measures.items() if name not in ("loss", "gap")}
@@ -66,6 +74,7 @@ def token_losses(
     measures = {"loss/policy": policy_loss, "policy/clip_fraction": clipped, "policy/step_kl": k3(log_ratio)}
     if config.kl_term == "loss":
         losses = losses + kl_coef * k3(experience.reference_logprobs - now.logprobs)
+    losses = losses * experience.importance
     if config.has_critic:
         value_loss, clipped = clipped_value_loss(now.values, experience.values, experience.returns, ppo.value_clip)
         losses = losses + ppo.value_coef * value_loss

@@ -12,7 +12,8 @@ from torchmetrics.functional import explained_variance
 from ppo_lightning.config.stages import PPOConfig
 from ppo_lightning.data.buffer import Experience
 from ppo_lightning.rl.advantages import is_all_alike
-from ppo_lightning.rollout.collector import Played, Rollout
+from ppo_lightning.rl.importance import effective_share
+from ppo_lightning.rollout.collector import Rollout
 from ppo_lightning.rollout.samples import interaction_measures
 from ppo_lightning.stopwatch import Stopwatch
 
@@ -76,17 +77,28 @@ def step_metrics(rollout: Rollout, stopwatch: Stopwatch) -> dict[str, Any]:
     }
 
 
-def group_metrics(first_draw: Played, rollout: Rollout, config: PPOConfig) -> dict[str, Any]:
-    """Return how many groups favour no completion, and what resampling has made of that."""
+def group_metrics(first_rewards: Tensor, rewards: Tensor, config: PPOConfig) -> dict[str, Any]:
+    """Return how many groups favour no completion, before any resampling and after. Both are [episodes]."""
 
-    def alike_share(played: Played) -> Tensor:
-        return is_all_alike(played.scores.total.view(-1, config.group_size)).float().mean()
+    def alike_share(rewards: Tensor) -> Tensor:
+        return is_all_alike(rewards.view(-1, config.group_size)).float().mean()
 
-    metrics = {"reward/alike_share": alike_share(rollout)} if config.group_size > 1 else {}
+    metrics = {"reward/alike_share": alike_share(rewards)} if config.group_size > 1 else {}
     if config.ppo.resample_rounds:
-        metrics["reward/first_draw_mean"] = first_draw.scores.total.mean()
-        metrics["reward/first_draw_alike_share"] = alike_share(first_draw)
+        metrics["reward/first_draw_mean"] = first_rewards.mean()
+        metrics["reward/first_draw_alike_share"] = alike_share(first_rewards)
     return metrics
+
+
+def importance_metrics(experience: Experience, cap: float | None) -> dict[str, Any]:
+    if cap is None:
+        return {}
+    log_ratio = experience.logprobs - experience.sampler_logprobs
+    return {
+        "importance/gap": log_ratio.abs().mean(),
+        "importance/capped_share": (log_ratio.exp() > cap).float().mean(),
+        "importance/effective_share": effective_share(experience.importance),
+    }
 
 
 def critic_metrics(experience: Experience) -> dict[str, Any]:

@@ -42,9 +42,9 @@ class Updater:
         self.module, self.optim, self.ranks, self.budget = module, optim, ranks, budget
         self.skipped_in_a_row = 0
 
-    def begin_step(self, full_rates: Sequence[float]) -> None:
+    def begin_step(self, full_rates: Sequence[float], decay_steps: int | None) -> None:
         optim, self._step = self.optim, self.module.global_step + 1
-        share = lr_share(self.module.global_step, optim.warmup_steps, optim.decay_steps, optim.final_lr_share)
+        share = lr_share(self.module.global_step, optim.warmup_steps, decay_steps, optim.final_lr_share)
         for group, rate in zip(self.module.trainer.optimizers[0].param_groups, full_rates, strict=True):
             group["lr"] = rate * share
 

@@ -1,0 +1,62 @@
+"""Who samples: the settings of each kind of engine. Like `hardware`, they may change when a run is resumed."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, field_validator
+
+from ppo_lightning.config.base import Count, Natural, Positive, kind_by_default, settings
+from ppo_lightning.config.groups import HardwareSettings, SamplingSettings, Strings, VariableName, check_url
+
+
+@settings
+class BuiltinSettings:
+    kind: Literal["builtin"] = "builtin"
+    """Sample in the trainer's own process, from its own weights."""
+
+
+@settings
+class VllmSettings:
+    kind: Literal["vllm"] = "vllm"
+    """Sample on vLLM servers that you have started, as [vllm.md](vllm.md) shows. They are sent the weights."""
+    url: Annotated[Strings, Field(min_length=1)]
+    """A server, such as `http://127.0.0.1:8000`, or a list of them."""
+    weights_dir: str | None = None
+    """A folder that the servers see under the same path. `null` is the run folder or, without one, a temporary one."""
+    key_variable: VariableName = "VLLM_API_KEY"
+    """The name of the environment variable that holds the servers' key, if they have one."""
+    concurrency: Count = 256
+    """Requests that each rank has under way at once."""
+    timeout: Positive = 900.0
+    """Seconds to wait for a completion, or for weights to load."""
+    retries: Natural = 16
+    """Further tries after a time-out or a server's failure, with growing pauses. 16 of them last five minutes."""
+
+    @field_validator("url", mode="before")
+    @classmethod
+    def _is_needed(cls, urls: object) -> object:
+        if not urls:
+            raise ValueError("engine=vllm needs a server. Set engine.url=http://127.0.0.1:8000, or a list of them.")
+        return urls
+
+    @field_validator("url")
+    @classmethod
+    def _are_roots_without_secrets(cls, urls: list[str]) -> list[str]:
+        for url in urls:
+            check_url(url, "engine.url", "http://127.0.0.1:8000")
+        return [*dict.fromkeys(url.rstrip("/").removesuffix("/v1") for url in urls)]
+
+
+EngineSettings = Annotated[BuiltinSettings | VllmSettings, Field(discriminator="kind"), kind_by_default("builtin")]
+
+
+def check_engine(engine: EngineSettings, hardware: HardwareSettings, scored: SamplingSettings | None) -> None:
+    """Refuse what a server cannot do. `scored` is how completions are sampled whose log-probabilities count."""
+    if not isinstance(engine, VllmSettings):
+        return
+    if scored and (scored.top_k or scored.top_p not in (None, 1)):
+        raise ValueError(
+            "A vLLM server does not tell which tokens top-k and top-p kept, and they must be scored among those. "
+            "Set sampling.top_k=null and sampling.top_p=null, or engine=builtin."
+        )
+    if hardware.compile is True:
+        raise ValueError("hardware.compile=true is for the built-in engine's decoding. Remove it.")
