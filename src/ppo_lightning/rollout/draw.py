@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from torch import Tensor
@@ -54,4 +54,4 @@ def _as_json(episodes: Sequence[Episode]) -> str:
 
 def _episode(values: dict[str, Any]) -> Episode:
     interaction = values["interaction"] and Interaction(**values["interaction"])
-    return Episode(**values | {"spans": tuple(map(tuple, values["spans"])), "interaction": interaction})
+    return replace(Episode(**values), spans=tuple(map(tuple, values["spans"])), interaction=interaction)
