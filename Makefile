@@ -1,4 +1,5 @@
 PYTHON ?= python3
+VLLM_SERVE ?= $(CURDIR)/examples/vllm_serve.sh {model} {port} --dtype float32
 BIN := .venv/bin
 TESTED_TORCH := torch==2.13.0
 TORCH_FITS := import importlib.metadata as m; assert tuple(map(int, m.version("torch").split(".")[:2])) >= (2, 11)
@@ -38,8 +39,7 @@ test-slow: setup  ## Real models from the Hub, and tests that take long.
 	$(BIN)/pytest -q -m slow
 
 test-vllm: setup  ## Against a real vLLM server, which the command in VLLM_SERVE starts. See docs/vllm.md.
-	VLLM_SERVE="$${VLLM_SERVE:-$(CURDIR)/examples/vllm_serve.sh {model} {port} --dtype float32}" \
-		$(BIN)/pytest -q -rP --show-capture=stdout -m slow tests/engines/real_server.py
+	VLLM_SERVE='$(VLLM_SERVE)' $(BIN)/pytest -q -rP --show-capture=stdout -m slow tests/engines/real_server.py
 
 test-oldest:  ## `make test` with each dependency at its lower bound.
 	$(PYTHON) -m venv .venv-oldest

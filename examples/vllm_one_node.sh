@@ -13,6 +13,6 @@ for gpu in ${SERVING//,/ }; do
     urls+=("http://127.0.0.1:$((8000 + gpu))")
 done
 
-# The trainer waits for the servers, for as long as engine.retries last.
-CUDA_VISIBLE_DEVICES=$TRAINING ppo-train hardware=fsdp engine=vllm "engine.url=[$(IFS=,; echo "${urls[*]}")]" \
+# The trainer waits for the servers, for as long as engine.retries last. A later hardware=fsdp replaces ddp.
+CUDA_VISIBLE_DEVICES=$TRAINING ppo-train hardware=ddp engine=vllm "engine.url=[$(IFS=,; echo "${urls[*]}")]" \
     engine.retries=40 ppo.staleness=1 resume=auto "$@"

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The first node serves, on all its GPUs, and the others train. From the project's folder, with its environment active:
+# The last node serves, on all its GPUs, and the others train. From the project's folder, with its environment active:
 #
 #     VLLM=~/vllm/bin/vllm sbatch examples/vllm_slurm.sbatch huggyllama/llama-65b \
 #         model=llama65b data.train=/shared/prompts.csv output_dir=/shared/run
@@ -15,7 +15,8 @@
 #SBATCH --open-mode=append
 model=$1
 shift
-server=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -1)
+# The ranks meet on the job's first node, so that one must train.
+server=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | tail -1)
 trainers=$((SLURM_JOB_NUM_NODES - 1))
 VLLM_ADDRESS=$(getent ahostsv4 "$server" | awk '{print $1; exit}')
 export VLLM_ADDRESS

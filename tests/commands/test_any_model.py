@@ -140,3 +140,30 @@ def test_best_and_pairs_are_chosen_from_the_same_samples_and_read_as_they_were_s
     sampled_after = prompts(*job[:3], "reward=length")
     for stage, file in {"sft": "best", "reward": "pairs", "dpo": "pairs"}.items():
         assert prompts(name, f"stage={stage}", f"data.train={file}.jsonl") == sampled_after
+
+
+def test_unjudged_samples_are_null_and_never_chosen_and_generated_text_is_what_is_scored(command, model):
+    Path("mine.py").write_text(
+        "def odd(completions):\n    return [-len(x) if len(x) % 2 else None for x in completions]\n"
+    )
+    Path("rows.csv").write_text("Question,Answer\n" + "".join(f"cat {n},yes\n" for n in range(4)))
+    job, reward = (
+        [f"model.name={model()}", "data.train=rows.csv", "samples=6", SHORT],
+        ["reward=function", "reward.function=mine.py:odd"],
+    )
+    command("generate", *job)
+    command("score", "data.train=rows_generated.jsonl", *reward, "output=scored.jsonl")
+    rows = read_jsonl("scored.jsonl")
+    assert [x["reward"] for x in rows] == [-n if (n := len(x["generated"])) % 2 else None for x in rows]
+    assert "got None from the reward" in command("generate", *job, *reward, "keep=best").out
+    command("score", "data.train=rows_best.jsonl", *reward, "column=again", "output=again.jsonl")
+    assert all(x["again"] == x["reward"] < 0 for x in read_jsonl("again.jsonl"))
+
+
+def test_sft_on_the_best_trains_only_the_turn_that_was_sampled(command, model):
+    write_jsonl(Path("rows.jsonl"), [{"instruction": "a cat", "history": [["a dog", "yes"]]}])
+    command(
+        "generate", f"model.name={model()}", "data.train=rows.jsonl", "reward=length", "samples=2", "keep=best", SHORT
+    )
+    shown = command("preview", "stage=sft", f"model.name={model()}", "data.train=rows_best.jsonl").out
+    assert shown.count("⟦") == 1 and shown.index("yes") < shown.index("⟦")

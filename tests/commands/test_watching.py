@@ -85,3 +85,12 @@ def test_logs_keep_the_samples_that_are_asked_for_and_show_the_best_and_the_wors
     for name, choose in {"best": max, "worst": min}.items():
         assert f"{choose(x['reward'] for x in samples):6.2f}" in text(f"samples/{name}/text_summary").splitlines()[1]
     assert all(name in text("custom_scalars__config__") for name in ("reward/mean", "policy/kl", "entropy", "length"))
+
+
+def test_true_reward_that_ties_keeps_the_later_step_and_one_that_never_scores_is_refused(command, ppo_job):
+    job = [*ppo_job, "max_steps=2", "validation.every=1"]
+    result = command("train", *job, "+reward@validation.reward=regex", "validation.reward.pattern=☃", "output_dir=run")
+    assert "model of step 2 of 2" in result.out and "no validated step was better" in result.err
+    Path("mine.py").write_text("def nothing(completion):\n    return None\n")
+    error = command("train", *job, "validation.reward={kind:function,function:'mine.py:nothing'}", fails=True).err
+    assert "In validation.reward: The reward has not scored a single row" in error

@@ -1,11 +1,17 @@
 """`engine=vllm`, against a small server that speaks its routes."""
 
 import json
+import os
+import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
+from itertools import count
 from pathlib import Path
 
 import pytest
 
+from ppo_lightning.config.engines import VllmSettings
+from ppo_lightning.generation.vllm.server import Server, Weights
 from tests.engines.server import Refused
 from tests.helpers import ROOT, checkpoint, read_jsonl, slow, untimed, weights, write_jsonl
 
@@ -102,13 +108,59 @@ def test_restarts_and_a_slow_reply_change_nothing_and_a_dead_server_loses_no_ste
             raise Refused(503)
 
     server.before = before
-    assert "give the command again" in command("train", *job, at(server), "output_dir=run", fails=True).err
+    assert "resume=auto" in command("train", *job, at(server), "output_dir=run", fails=True).err
     assert checkpoint("run")["global_step"] == 5 and untimed("run") == untimed("whole")[:5]
     Path("mended").touch()
     command("train", *job, at(server), "output_dir=run")
     # The weights of the rollout that was under way are gone, so it is sampled from those of one step later.
     assert read_jsonl("run/samples.jsonl")[-1]["policy_version"] == 5
     assert staleness or weights("run").equal(weights("whole"))
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"), [("name", "come back with another model"), ("tempers", "--logprobs-mode")]
+)
+def test_server_that_comes_back_otherwise_stops_the_run(command, job, model, serve, change, cause):
+    server, asked = serve(model()), count(1)
+
+    def before(route, body):
+        if route == COMPLETIONS and body["max_tokens"] == 5 and next(asked) == 9:
+            with server.lock:
+                setattr(server, change, "")
+                server.restart()
+
+    server.before = before
+    assert (
+        cause
+        in command(
+            "train", *job, at(server), "sampling.temperature=0.7", "max_steps=4", "output_dir=run", fails=True
+        ).err
+    )
+
+
+def test_signal_ends_the_retries_and_shows_in_the_status(command, job, model, serve):
+    server, asked = serve(model()), count(1)
+
+    def before(route, body):
+        if route == COMPLETIONS and body["max_tokens"] == 5 and (number := next(asked)) > 4:
+            if number == 9:
+                os.kill(os.getpid(), signal.SIGTERM)
+            raise Refused(503)
+
+    server.before = before
+    result = command("train", *job, at(server), "engine.retries=1000", "output_dir=run", fails=True)
+    assert result.status == 128 + signal.SIGTERM and checkpoint("run")["global_step"] == 1
+
+
+def test_ranks_that_all_notice_a_restart_do_not_keep_undoing_each_others_loading(model, serve):
+    server = serve(model())
+    server.before = lambda route, body: time.sleep(0.1 * (route == "/collective_rpc"))
+    ranks = [Server(server.url, VllmSettings(url=server.url, retries=3)) for _ in range(4)]
+    for rank in ranks:
+        rank.expect(Weights("mine", Path(model())))
+    with ThreadPoolExecutor(16) as pool:
+        list(pool.map(Server.provide, ranks * 4))
+    assert server.version.startswith("mine/") and 1 <= [route for route, _ in server.log].count("/collective_rpc") <= 4
 
 
 def test_episodes_are_played_through_it(command, job, model, serve):

@@ -15,7 +15,10 @@ def rates_and_coefficients(metrics):
 
 def test_new_run_has_a_falling_rate_unless_it_is_given_one(model, prompts):
     usual, given = (fit(ppo_module(model(), prompts, **x), 2).metrics for x in ({}, EARLIER))
-    assert rates_and_coefficients(usual) == [(1e-3, 0.04), (pytest.approx(1e-3 * 0.991), 0.04)]
+    assert rates_and_coefficients(usual) == [(pytest.approx(1e-3), 0.04), (pytest.approx(1e-3 * 0.991), 0.04)]
+    fit(module := ppo_module(model(), prompts), 1)
+    module.export("adapter")
+    assert fit(ppo_module("adapter", prompts), 2).column("optim/lr") == pytest.approx([3e-4, 3e-4 * 0.991])
     assert rates_and_coefficients(given) == [(3e-4, 0.03)] * 2
 
 

@@ -6,8 +6,11 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import yaml
+
 from ppo_lightning.commands.app import Values, over_run, parse_tool, run_command
 from ppo_lightning.commands.outputs import new_path
+from ppo_lightning.commands.schemas import CONF
 from ppo_lightning.config.commands import EvaluateConfig
 from ppo_lightning.config.stages import FORMAT_VERSION, STAGE_CONFIGS
 from ppo_lightning.errors import UserError
@@ -67,7 +70,9 @@ def _settings_of(folder: RunFolder) -> Values:
     from ppo_lightning.stages.spec import spec_of
 
     if not spec_of(trained["stage"]).writes_text:
-        raise UserError(f"{folder.path} is a reward model, whose figures are in summary.json. Give an SFT or PPO run.")
+        raise UserError(
+            f"{folder.path} is a reward model, whose figures are in summary.json. Give a language model's run."
+        )
     return trained | {"validation": {"reward": trained["validation"].get("reward")}}
 
 
@@ -113,7 +118,11 @@ def _baseline(config: EvaluateConfig, model: "Contender") -> "Contender":
     from ppo_lightning.models.scorer import RewardCard
     from ppo_lightning.pretrained import locate
 
-    source = locate(str(config.baseline), "baseline", config.model.trust_remote_code)
+    presets = {path.stem: path for path in (CONF / "model").glob("*.yaml")}
+    if (preset := presets.get(name := str(config.baseline))) and not Path(name).exists():
+        values = yaml.safe_load(preset.read_bytes())
+        name = values.get("model", values)["name"]
+    source = locate(name, "baseline", config.model.trust_remote_code)
     if RewardCard.read(source):
         raise UserError(f"baseline={config.baseline} is a reward model, which writes no text. Give a language model.")
     formatter, records = _reader(config, source).formatter, (prompt.record for prompt in model.prompts)
@@ -139,13 +148,17 @@ def _contender(reader: "DataReader", prompts: list[Any], config: EvaluateConfig,
 
 def _report(comparison: "Comparison", config: EvaluateConfig, output: Path) -> None:
     from ppo_lightning.evaluation import report
-    from ppo_lightning.evaluation.best_of_n import verdict
+    from ppo_lightning.evaluation.best_of_n import best_of, verdict
 
     labels = report.Labels("baseline" if config.baseline else "start", "run" if config.run else "model")
     metrics, rewards = comparison.metrics(), comparison.run.measures.get("reward")
     about = {"format_version": FORMAT_VERSION, "prompts": len(comparison.prompts), "config": asdict(config)}
     if rewards is not None and config.samples > 1:
         about["verdict"] = verdict(rewards, is_greedy=config.sampling.temperature == 0)
+        if (true := comparison.run.measures.get("true_reward")) is not None:
+            about["verdict"] += (
+                f" The true reward goes from {true.mean():.3g} to {best_of(config.samples, rewards, true).mean():.3g}."
+            )
     report.write(output, comparison, metrics, labels, about)
     stdout.print(report.table(metrics, labels))
     if "verdict" in about:

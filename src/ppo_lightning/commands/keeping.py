@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ppo_lightning.config.commands import GenerateConfig
 from ppo_lightning.data.cells import is_false
 from ppo_lightning.data.conversations import as_messages
+from ppo_lightning.data.layouts import Layout
 from ppo_lightning.data.record import Record
 from ppo_lightning.data.rows import lookup, plain_name
 
@@ -19,7 +21,8 @@ Fields = dict[str, Any]
 class Candidate(NamedTuple):
     text: str
     is_truncated: bool
-    reward: float = 0.0
+    reward: float | None = None
+    """None if there is no reward, or it has passed on this completion."""
     terms: dict[str, float] = {}  # noqa: RUF012
 
 
@@ -33,15 +36,21 @@ class Keeper:
     written: int = 0
     alike: int = 0
     truncated: int = 0
+    unjudged: int = 0
 
     def rows(self, record: Record, candidates: list[Candidate]) -> list[Fields]:
         """A row that was dropped on reading has no candidates."""
         keep = {"all": self._all, "best": self._best, "pairs": self._pair}[self.config.keep]
+        if self.config.keep != "all":
+            judged = [candidate for candidate in candidates if candidate.reward is not None]
+            self.unjudged, candidates = self.unjudged + len(candidates) - len(judged), judged
         self.alike += len({candidate.reward for candidate in candidates}) == 1
         self.written += len(rows := keep(record, candidates))
         return rows
 
     def notes(self) -> Iterator[str]:
+        if self.unjudged:
+            yield f"{self.unjudged:,} samples got None from the reward, and could not be chosen."
         if self.alike and self.config.keep == "pairs":
             yield f"{self.alike:,} prompts give no pair, since all their samples score alike."
         if self.alike and self.config.keep == "best":
@@ -51,8 +60,8 @@ class Keeper:
             )
         if self.truncated:
             yield (
-                f"{self.truncated:,} of the best completions were cut by sampling.max_new_tokens, and training would "
-                "teach the model to stop there."
+                f"{self.truncated:,} of the best completions were truncated by sampling.max_new_tokens, and "
+                "training would teach the model to stop there."
             )
 
     def _all(self, record: Record, candidates: list[Candidate]) -> list[Fields]:
@@ -69,23 +78,38 @@ class Keeper:
     def _pair(self, record: Record, candidates: list[Candidate]) -> list[Fields]:
         if len({candidate.reward for candidate in candidates}) < 2:
             return []
-        best, worst = self._choose(candidates), min(candidates, key=lambda candidate: candidate.reward)
+        best, worst = self._choose(candidates), min(candidates, key=lambda candidate: candidate.reward or 0)
         sides = {"chosen": best.text, "rejected": worst.text}
         return [self._for_training(record, sides | _scores(best, "chosen_reward") | _scores(worst, "rejected_reward"))]
 
     def _choose(self, candidates: list[Candidate]) -> Candidate:
         """Of equal rewards, one that has ended by itself is the better to learn from."""
-        best = max(candidates, key=lambda candidate: (candidate.reward, not candidate.is_truncated))
+        best = max(candidates, key=lambda candidate: (candidate.reward or 0, not candidate.is_truncated))
         self.truncated += best.is_truncated
         return best
 
     def _for_training(self, record: Record, texts: Fields) -> Fields:
         """Return a row that needs no settings to be read as it was sampled, whatever template built its prompt."""
-        prompt = as_messages(record.prompt) if self.formatter.is_chat(record.prompt) else record.prompt
         variables = {"chat_template_kwargs": dict(record.variables)} if record.variables else {}
         # A false label marks the row's own completion as bad, and SFT would drop the new one for it.
         labels = {name: None for name in ("label", "score", "rating") if is_false(lookup(record.row.fields, name))}
-        return _beside(record, {"prompt": prompt, **texts, **variables, **labels})
+        return _beside(record, {**self._prompt(record), **texts, **variables, **labels})
+
+    def _prompt(self, record: Record) -> Fields:
+        """Return a new column for the prompt, unless the row's own would be read as the same without any settings."""
+        data, prompt = self.config.data, record.prompt
+        is_usual = not (data.template or data.columns.prompt) and data.chat_template == "auto"
+        if is_usual and isinstance(prompt, str) and self._layout.prompt_column(record.row):
+            return {}
+        if not self.formatter.is_chat(prompt):
+            return {"prompt": prompt}
+        # The assistant's earlier turns were neither sampled nor scored, so SFT must not train on them.
+        *earlier, last = as_messages(prompt)
+        return {"prompt": [*({**turn, "weight": 0} if turn["role"] == "assistant" else turn for turn in earlier), last]}
+
+    @cached_property
+    def _layout(self) -> Layout:
+        return Layout(self.config.data)
 
 
 def _scores(candidate: Candidate, column: str) -> Fields:

@@ -33,6 +33,8 @@ def check_before_loading(
     for term in local_models(run.validation.reward):
         locate_model(term, "validation.reward")  # The estimate of memory would call it reward.name.
     spec = spec_of(config.stage)
+    if not config.does_sample and run.log_samples != RunSettings.log_samples:
+        log.warning("log_samples acts on sampling, of which stage=%s does none.", config.stage)
     if spec.writes_text:
         warn_of_another_format(config.model.name, data.formatter.format)
     for note in spec.notes(config, data.split, cluster.ranks):

@@ -84,8 +84,11 @@ def _train(
         log.info("Watch it with: tensorboard --logdir %s", folder.path)
     try:
         trainer.fit(module, datamodule=data, ckpt_path=resumed)
-    except BaseException:
+    except BaseException as error:
         module.teardown("fit")
+        if signals.own and isinstance(error, UserError):  # A scheduler that has sent a signal requeues by the status.
+            log.warning("%s", error)
+            raise Unfinished(128 + signals.own) from None
         raise
     leave_process_group()
     if signals.received and trainer.global_step < steps:
@@ -148,6 +151,8 @@ def _finish(module: Stage[Any], folder: RunFolder, validation: Validation, ran: 
     write_json(folder.summary, summary)
     if summary["after"]:
         stdout.print(before_and_after(summary["before"], summary["after"]))
+    if not validation.has_beaten_the_start:
+        log.warning("Warning: no validated step was better than the starting model by %s.", validation.goal.metric)
     stdout.print(printable(f"The model of step {summary['model_step']} of {summary['steps']} is in {folder.model}"))
     return summary
 

@@ -2,12 +2,13 @@
 
 import logging
 from collections.abc import Iterator
+from math import nan
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 from ppo_lightning.commands.app import BEYOND_ROWS, Values, parse_tool, run_command
 from ppo_lightning.commands.outputs import new_data_file, refuse_taken_columns
-from ppo_lightning.config.commands import ScoreConfig
+from ppo_lightning.config.commands import GenerateConfig, ScoreConfig
 from ppo_lightning.config.groups import ModelSettings
 from ppo_lightning.config.rewards import terms_of
 from ppo_lightning.data.account import Account
@@ -43,6 +44,13 @@ def _score(values: Values, given: list[str]) -> None:
         )
     output, layout = new_data_file(config.output, config.data.train, "scored"), Layout(config.data)
     rows, selected = selected_rows(config.data, layout)
+    if (
+        selected
+        and GenerateConfig.column in selected[0].fields
+        and not (config.data.columns.completion or layout.is_pair(selected[0]))
+    ):
+        config.data.columns.completion = GenerateConfig.column  # What ppo-generate has put beside a row's own answer.
+        layout = Layout(config.data)
     records = _records(selected, layout, config)
     texts = [(config.column, record) for record in records]
     texts += [(f"rejected_{config.column}", record.rejected) for record in records if record.rejected]
@@ -103,7 +111,7 @@ def _check_completion_column(row: Row, layout: Layout, config: ScoreConfig) -> N
     log.info("Scoring the column %s. data.columns.completion names another.", column)
 
 
-def _scores(reward: "RewardTerms", records: list[Record]) -> Iterator[tuple[float, dict[str, Any]]]:
+def _scores(reward: "RewardTerms", records: list[Record]) -> Iterator[tuple[float | None, dict[str, Any]]]:
     from tqdm import tqdm
 
     for first in tqdm(range(0, len(records), BATCH), "Scoring", unit=" batches", delay=2, leave=False):
@@ -113,8 +121,9 @@ def _scores(reward: "RewardTerms", records: list[Record]) -> Iterator[tuple[floa
 
 
 def _summary(records: list[Record], column: str) -> str:
-    summary = f"{len(records):,} are scored, with a mean of {fmean(x.row.fields[column] for x in records):.4g}."
-    if pairs := [record.row.fields for record in records if record.rejected]:
-        agreed = fmean(fields[column] > fields[f"rejected_{column}"] for fields in pairs)
+    scored = [record.row.fields for record in records if record.row.fields[column] is not None]
+    summary = f"{len(scored):,} are scored, with a mean of {fmean([row[column] for row in scored] or [nan]):.4g}."
+    if pairs := [row for row in scored if row.get(f"rejected_{column}") is not None]:
+        agreed = fmean(row[column] > row[f"rejected_{column}"] for row in pairs)
         summary += f" The chosen side scores higher in {agreed:.1%} of {len(pairs):,} pairs."
     return summary

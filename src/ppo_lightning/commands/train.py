@@ -65,7 +65,8 @@ def _usual_metric(values: Values) -> str:
     from ppo_lightning.stages.spec import spec_of  # Only now, since torch takes seconds to import.
 
     validation = parse(RunSettings, {"validation": {"reward": values["validation"]["reward"]}}).validation
-    return spec_of(values["stage"]).goal_of(validation).metric
+    spec = spec_of(values["stage"])
+    return spec.ranked_by or spec.goal_of(validation).metric
 
 
 def _trial(values: Values, given: list[str], is_requeued: bool) -> dict[str, Any] | None:

@@ -54,6 +54,8 @@ def _explain(problem: ErrorDetails, values: Any) -> str:
             return f"{'.'.join([*path, str(problem['loc'][-1])])} is needed. Set it."
         case "union_tag_not_found":
             return f"{key} needs a kind. Set {key}.kind."
+        case "int_parsing":
+            return f"{key}={values!r} is not possible: it should be a whole number."
         case "union_tag_invalid":
             return f"There is no {key}={problem['ctx']['tag']}. Choose one of: {problem['ctx']['expected_tags']}."
         case "value_error":

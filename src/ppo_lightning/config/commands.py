@@ -152,7 +152,7 @@ class EvaluateConfig(SamplingCommand):
     run: str | None = None
     """The folder of an SFT, DPO or PPO run. Without it, `model.name` is evaluated."""
     baseline: str | None = None
-    """A model or a run to compare with. `null` is the run's starting model or, without a run, nothing."""
+    """A preset, a model or a run to compare with. `null` is the run's starting model or, without a run, nothing."""
     data: DataSettings = field(default_factory=DataSettings)
     reward: RewardSettings | None = None
     env: EnvSettings | None = None

@@ -60,7 +60,7 @@ class LoggerSettings:
 @settings
 class SweepSettings:
     metric: str | None = None
-    """The validation metric that a trial returns and is ranked by. `null` is the one that chooses the best step."""
+    """The validation metric that a trial returns and is ranked by. sweeps.md says what `null` is."""
     best: Literal["highest", "lowest"] | None = None
     """Which ranks first. `null` is `lowest` for the metrics that sweeps.md lists, and else `highest`."""
 

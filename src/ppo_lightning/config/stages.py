@@ -29,7 +29,7 @@ FORMAT_VERSION = 1
 """Of run folders and checkpoints."""
 
 USUAL_KL_COEF, USUAL_IMPORTANCE_CAP = 0.04, 2.0
-PEAK_LORA_RATE, LORA_DECAY_STEPS = 1e-3, 100
+NEW_LORA_BOOST, LORA_DECAY_STEPS = 10 / 3, 100
 """PPO's rate for LoRA starts high and falls, which lets the KL penalty undo the changes that have earned nothing."""
 
 TUNED_WIDTH = 768
@@ -53,7 +53,7 @@ class StageConfig:
     default_betas: ClassVar[tuple[float, float]] = (0.9, 0.999)
     most_held_out: ClassVar[int] = 500
     reads_scores: ClassVar[bool] = False
-    samples: ClassVar[bool] = True
+    does_sample: ClassVar[bool] = True
 
     @property
     def rows_a_step(self) -> int:
@@ -93,7 +93,7 @@ class StageConfig:
             yield "data.score_map acts only on the scores that stage=reward trains on."
         # Runs that were stored with the earlier default of max_rows did not choose it.
         for key, unset in {"max_rows": (None, 64), "compile": ("auto",)}.items():
-            if not self.samples and getattr(self.hardware, key) not in unset:
+            if not self.does_sample and getattr(self.hardware, key) not in unset:
                 yield f"hardware.{key} acts on sampling, of which stage={self.stage} does none."
 
     @model_validator(mode="after")
@@ -171,7 +171,7 @@ class RewardConfig(SupervisedConfig):
 
     default_rates: ClassVar[dict[str, float]] = {"none": 3e-5, "lora": 3e-4}
     reads_scores: ClassVar[bool] = True
-    samples: ClassVar[bool] = False
+    does_sample: ClassVar[bool] = False
 
     def learning_rate(self, width: int) -> float:
         if self.reward_model.head == "mlp" and self.optim.lr is None:
@@ -208,7 +208,7 @@ class DPOConfig(SupervisedConfig):
     dpo: DPOSettings = field(default_factory=DPOSettings)
 
     default_rates: ClassVar[dict[str, float]] = {"none": 1e-5, "lora": 1e-4, "prompt": 3e-3}
-    samples: ClassVar[bool] = False
+    does_sample: ClassVar[bool] = False
 
 
 @settings
@@ -234,10 +234,9 @@ class PPOConfig(StageConfig):
     def rows_a_step(self) -> int:
         return self.ppo.rollout_size // self.group_size
 
-    def learning_rate(self, width: int) -> float:
-        return (
-            PEAK_LORA_RATE * min(1, TUNED_WIDTH / width) if self._has_usual_lora_rate else super().learning_rate(width)
-        )
+    def learning_rate(self, width: int, is_new_adapter: bool = False) -> float:
+        """A new adapter's product is zero, so the same rate moves it far less than one that has been trained."""
+        return super().learning_rate(width) * (NEW_LORA_BOOST if self._has_usual_lora_rate and is_new_adapter else 1)
 
     @property
     def decay_steps(self) -> int | None:

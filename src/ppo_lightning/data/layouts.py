@@ -113,6 +113,12 @@ class Layout:
         score = read_score(self._get(row, "score"), self.score_map, row)
         return self.exchange(row)._replace(score=score)
 
+    def pair(self, row: Row) -> Record:
+        """Return what `preference` does, but of a row that has no pair say so, and not that it lacks a score."""
+        if not (self.is_pair(row) or self._lists_answers(row) or self.has_score(row)):
+            raise self._lacks(row, "chosen")
+        return self.preference(row)
+
     def variables(self, row: Row) -> dict[str, Any]:
         """Return the row's own variables for the chat template, its tools among them."""
         variables = read_variables(self._companion(row, "chat_template_kwargs"), row)

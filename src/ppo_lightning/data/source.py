@@ -48,7 +48,7 @@ class DataReader:
 
     settings: DataSettings
     model: Source
-    reads: Literal["prompt", "episode", "exchange", "preference"]
+    reads: Literal["prompt", "episode", "exchange", "preference", "pair"]
     """The method of `Layout` that makes a record of a row."""
     new_tokens: int = 0
     generates: bool = True
@@ -118,7 +118,9 @@ class DataReader:
             account.files_left_out = files_left_out(source, files)
         self.accounts.append(account)
         pitfalls = Pitfalls(
-            self.reads in ("exchange", "preference"), self.reads == "exchange", self.settings.chat_template is False
+            self.reads in ("exchange", "preference", "pair"),
+            self.reads == "exchange",
+            self.settings.chat_template is False,
         )
         columns: dict[str, Any] = {}
         rows = tqdm(self._read(key, account), f"Reading {key}", unit=" rows", delay=2, mininterval=1, leave=False)

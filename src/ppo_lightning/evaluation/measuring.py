@@ -77,6 +77,8 @@ class Evaluator:
                 comparison.kl = logprobs - self._logprobs(policy, comparison.run.episodes)
         if self.has_reward:
             self.reward.require_a_score()
+        if self.true_reward:
+            self.true_reward.require_a_score()
         return comparison
 
     def _prepare(self, model: Contender) -> None:

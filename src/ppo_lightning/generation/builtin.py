@@ -49,6 +49,9 @@ class BuiltinEngine:
         """Note the version. There is nothing to send, since `generate` reads the policy's own weights."""
         self.version = version
 
+    def stop_retrying(self) -> None:
+        """Do nothing: it never waits for anything to come back."""
+
     def close(self) -> None:
         """Do nothing: it holds only memory."""
 

@@ -77,6 +77,9 @@ class Engine(Protocol):
     def requests_at_once(self) -> int:
         """How many to give `generate` of a long list, so that it is kept busy."""
 
+    def stop_retrying(self) -> None:
+        """Fail at the next fault, since the run has been told to end. A signal's handler may call this."""
+
     def close(self) -> None:
         """Give up whatever it holds outside this process."""
 

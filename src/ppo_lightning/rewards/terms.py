@@ -75,6 +75,8 @@ class Scores(NamedTuple):
     """How many scores are `reward_errors.score`."""
     unjudged: int
     """How many completions got None from every term, and so count as 0."""
+    is_judged: Tensor
+    """False for those completions."""
     spans: list[list[Span]]
     """The parts of each standardised score that belong to some of its completion's characters."""
 
@@ -93,16 +95,18 @@ class Scores(NamedTuple):
             {name: merged(self.terms.get(name), others.terms.get(name)) for name in self.terms | others.terms},
             self.failed + others.failed,
             self.unjudged + others.unjudged,
+            merged(self.is_judged, others.is_judged),
             [*spans.values()],
         )
 
-    def as_written(self, row: int) -> tuple[float, dict[str, float]]:
-        """Return a completion's total, and the terms that have judged it by their own names, for a file.
+    def as_written(self, row: int) -> tuple[float | None, dict[str, float]]:
+        """Return a completion's total, or None if it is unjudged, and its terms by their own names, for a file.
 
         Each has the fewest digits that tell its float32, so that a reward of 0.1 is written as 0.1.
         """
         terms = {name.removeprefix("reward/").removeprefix("terms/"): x[row] for name, x in self.terms.items()}
-        return _shortest(self.total[row]), {name: _shortest(x) for name, x in terms.items() if not x.isnan()}
+        total = _shortest(self.total[row]) if self.is_judged[row] else None
+        return total, {name: _shortest(x) for name, x in terms.items() if not x.isnan()}
 
 
 def _shortest(score: Tensor) -> float:
@@ -191,7 +195,7 @@ class RewardTerms:
         unjudged = torch.stack([*scores, env]).isnan().all(0)
         if unjudged.any() and not self._has_warned:
             where = records[int(unjudged.int().argmax())].row.where
-            log.warning("%s: every reward gave None. Such rows get 0, and count as reward/unjudged.", where)
+            log.warning("%s: every reward gave None. In training and evaluation such rows get 0.", where)
             self._has_warned = True
         self._note_sums(outcomes)
         is_empty = torch.tensor([not record.written.strip() for record in records])
@@ -202,6 +206,7 @@ class RewardTerms:
             self._logged_terms(outcomes) | ({"reward/env": env} if self.terms and not env.isnan().all() else {}),
             self.failures.count([*outcomes, *filter(None, [of_env])]),
             int(unjudged.sum()),
+            ~unjudged,
             [
                 [] if is_empty[row] else self._weighted_spans([own[row] for own in outcomes])
                 for row in range(len(records))

@@ -26,6 +26,10 @@ class TrueReward:
         with _naming_its_keys():
             self.terms.prepare([prompts], formatter)
 
+    def require_a_score(self) -> None:
+        with _naming_its_keys():
+            self.terms.failures.require_a_score()
+
     def score(self, records: Sequence[Record]) -> Tensor:
         """Return the reward of each record's completion, [records]."""
         with _naming_its_keys():

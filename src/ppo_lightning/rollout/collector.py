@@ -88,6 +88,10 @@ class Rollout(Played):
         """Nats from the reference, [episodes]."""
         return completion_sums(self.logprobs - self.reference_logprobs, self.lengths)
 
+    def means_of(self, values: Tensor) -> Tensor:
+        """Return the mean of `values` over each episode, [episodes]."""
+        return completion_sums(values, self.lengths) / self.lengths
+
     def samples(self, has_values: bool, **figures: Tensor) -> list[dict[str, Any]]:
         """Return each episode as the logs have it, with any further `figures` [episodes]."""
         columns = {name: x.tolist() for name, x in {"reward": self.scores.total, "kl": self.kl, **figures}.items()}

@@ -51,7 +51,7 @@ class Health(Callback):
             yield (
                 "the sampler is far from the policy",
                 f"{capped:.0%} of the tokens' weights are capped, and the tokens count as {effective:.0%} of their "
-                "number. Lower optim.lr, set ppo.staleness=0, or give a server the trainer's dtype.",
+                "number. With staleness, lower optim.lr. Give a server the trainer's model and dtype.",
             )
         is_policy_itself = self.config.samples_here and not self.config.ppo.staleness
         gap = self.latest[-1].get("policy/first_log_ratio", 0)

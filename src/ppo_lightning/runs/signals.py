@@ -4,6 +4,7 @@ import logging
 import os
 import signal
 import threading
+from collections.abc import Callable
 from typing import Any
 
 from lightning import Callback, Trainer
@@ -27,17 +28,19 @@ class Signals(Callback):
     def __init__(self) -> None:
         self.received = 0
         """The signal on which all ranks have agreed to stop, or 0."""
-        self._own, self._interrupts = 0, 0
+        self.own, self._interrupts = 0, 0
+        self._on_signal: Callable[[], None] = lambda: None
         self._earlier = {number: signal.getsignal(number) for number in STOPS}
 
-    def on_sanity_check_start(self, *_: Any) -> None:
+    def on_sanity_check_start(self, trainer: Trainer, module: Any) -> None:
+        self._on_signal = module.on_stop_signal
         self._set(dict.fromkeys(heeded_stops(), self._note))
 
-    def on_train_start(self, *_: Any) -> None:
-        self.on_sanity_check_start()
+    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+        self.on_sanity_check_start(trainer, module)
 
     def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
-        self.received = max(module.ranks.gather(self._own))
+        self.received = max(module.ranks.gather(self.own))
         trainer.should_stop |= bool(self.received)
 
     def restore(self) -> None:
@@ -48,8 +51,9 @@ class Signals(Callback):
         if self._interrupts > 1:
             stderr.show_cursor()
             os._exit(128 + number)
-        if not self._own:
-            self._own = number
+        if not self.own:
+            self.own = number
+            self._on_signal()
             if number == getattr(signal, "SIGHUP", None):
                 stderr.quiet = True  # Writing to the closed terminal would fail.
             log.warning("%s: saving after this step. Ctrl-C twice exits at once.", signal.Signals(number).name)

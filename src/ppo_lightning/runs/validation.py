@@ -45,6 +45,11 @@ class Validation(Callback):
     def has_lost_patience(self) -> bool:
         return self.patience is not None and self.since_best >= self.patience
 
+    @property
+    def has_beaten_the_start(self) -> bool:
+        name, sign = self.goal
+        return not (name in self.best and name in self.before) or sign * self.best[name] > sign * self.before[name]
+
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
         trainer.limit_val_batches = 0
         trainer.should_stop |= self.has_lost_patience
@@ -64,6 +69,9 @@ class Validation(Callback):
         elif name in self.latest and (not self.best or sign * self.latest[name] > sign * self.best[name]):
             self.best, self.best_step, self.since_best = self.latest, self.latest_step, 0
         else:
+            if self.true_reward and self.latest.get(name) == self.best.get(name):
+                # Right-or-wrong rewards often tie, and the later step has learned more of the trained one.
+                self.best, self.best_step = self.latest, self.latest_step
             self.since_best += 1
             trainer.should_stop |= self.has_lost_patience
 

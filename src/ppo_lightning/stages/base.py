@@ -215,6 +215,9 @@ class Stage(LightningModule, Generic[Config]):
             logger.log_metrics(values, step=self.global_step)
         return values
 
+    def on_stop_signal(self) -> None:
+        """Stop waiting for anything that may not come, so that the run can save in time."""
+
     def on_validation_start(self) -> None:
         self.samples = []
 

@@ -177,10 +177,11 @@ SPEC = StageSpec(
     config=DPOConfig,
     module=DPOModule,
     # As in sampling, rows stay short of the length at which LongRoPE would change the whole pass.
-    encode=lambda config, model: DataReader(config.data, model, "preference", new_tokens=1, encode=pair_examples),
+    encode=lambda config, model: DataReader(config.data, model, "pair", new_tokens=1, encode=pair_examples),
     workload=_workload,
     card_line=lambda config: "A language model trained by DPO on preference pairs",
     default_epochs=1,
+    ranked_by="val/accuracy",  # The loss depends on dpo.beta.
     dashboard={
         "Loss": ["train/loss", "val/loss"],
         "Accuracy": ["val/accuracy", "val/length_accuracy"],

@@ -60,9 +60,8 @@ from ppo_lightning.stages.ppo_loss import importance_of, loss_weights, mix_loss,
 from ppo_lightning.stages.ppo_metrics import (
     PPO_DASHBOARD,
     Means,
-    critic_metrics,
+    experience_metrics,
     group_metrics,
-    importance_metrics,
     step_metrics,
     validation_metrics,
 )
@@ -112,12 +111,11 @@ class PPOModule(Stage[PPOConfig]):
         self._saved_draw: dict[str, Any] | None = None
 
     def training_step(self, prompts: Sequence[Prompt]) -> dict[str, Any]:
-        """`prompts` are those that `draws` takes for this step, perhaps a step before Lightning hands them over."""
         step, stopwatch, kl_coef = self.global_step + 1, Stopwatch(self.placement.device), self.kl_controller.coef
         with stopwatch("step"):
             with stopwatch("sync"):
                 self._catch_up()
-            played, first_rewards = self.draws.take(step, stopwatch)
+            played, first_rewards = self.draws.take(step, prompts, stopwatch)
             rollout = self.collector.score(played, stopwatch)
             next_draw = self.draws.begin(step + 1, stopwatch)
             with changing_weights():
@@ -126,11 +124,9 @@ class PPOModule(Stage[PPOConfig]):
                 learn = stopwatch("update")(partial(self.learn, step))
                 updates = self.draws.finish_during(learn, next_draw, stopwatch)
                 self.kl_controller.update(rollout.kl.mean().item(), len(rollout.episodes))
-        advantages = completion_sums(experience.advantages, rollout.lengths) / rollout.lengths
-        self.samples = rollout.samples(self.config.has_critic, advantage=advantages)
+        self.samples = rollout.samples(self.config.has_critic, advantage=rollout.means_of(experience.advantages))
         metrics = step_metrics(rollout, stopwatch) | group_metrics(first_rewards, played.scores.total, self.config)
-        metrics |= importance_metrics(experience, self.config.importance_cap)
-        metrics |= critic_metrics(experience) if self.critic else {}
+        metrics |= experience_metrics(experience, self.config)
         shaped = completion_sums(rewards, rollout.lengths).mean()
         return self.finish_step(metrics | updates | {"reward/shaped": shaped, "policy/kl_coef": kl_coef})
 
@@ -206,6 +202,8 @@ class PPOModule(Stage[PPOConfig]):
         self.samples += rollout.samples(self.config.has_critic, **figures)
 
     def on_validation_epoch_end(self) -> None:
+        if self.true_reward:
+            self.true_reward.require_a_score()
         if self.data.mix and (rows := self.data.mix.val):
             with self.placement.autocast():
                 logprobs = self.ranks.map_tensors(self.policy.logprobs, rows)
@@ -259,6 +257,9 @@ class PPOModule(Stage[PPOConfig]):
     def draws(self) -> Draws:
         ahead = self._saved_draw and Draw.of(self._saved_draw, self.data.split.train)
         return Draws(self.config, self.data, self.collector, self.placement, self.overlap is True, ahead or None)
+
+    def on_stop_signal(self) -> None:
+        self.sampler.engine.stop_retrying()
 
     def teardown(self, stage: str) -> None:
         """Lightning calls this after a run that has ended well, and `ppo-train` after any other."""
@@ -315,7 +316,9 @@ class PPOModule(Stage[PPOConfig]):
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         config, critic = self.config, self.critic
-        policy = self.group(self.policy, config.learning_rate(self.policy.width))
+        policy = self.group(
+            self.policy, config.learning_rate(self.policy.width, is_new_adapter=not self.source.adapter)
+        )
         if critic is None:
             return [policy]
         if not isinstance(settings := config.critic, SeparateCritic):

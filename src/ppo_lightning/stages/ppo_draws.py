@@ -44,13 +44,15 @@ class Draws:
     ahead: Draw | None = None
     """That of the next step. A checkpoint holds it, since the weights that it is sampled from are gone by then."""
     _failure: UserError | None = None
+    """What kept `ahead` from being finished. It is raised when that draw is due."""
 
-    def take(self, step: int, stopwatch: Stopwatch) -> tuple[Played, Tensor]:
+    def take(self, step: int, prompts: Sequence[Prompt], stopwatch: Stopwatch) -> tuple[Played, Tensor]:
         """Return a step's episodes, and their rewards before any resampling."""
         if failure := self._failure:
             self._failure = None
             raise failure
-        draw = self.ahead if self.ahead and self.ahead.step == step else Draw(step)
+        if (draw := self.ahead) is None or draw.step != step:
+            draw = Draw(step, self._sample(prompts, stopwatch, step))
         self._finish(draw, stopwatch)
         assert draw.played and draw.first_rewards is not None
         return draw.played, draw.first_rewards

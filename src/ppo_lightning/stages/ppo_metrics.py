@@ -90,9 +90,12 @@ def group_metrics(first_rewards: Tensor, rewards: Tensor, config: PPOConfig) -> 
     return metrics
 
 
-def importance_metrics(experience: Experience, cap: float | None) -> dict[str, Any]:
-    if cap is None:
-        return {}
+def experience_metrics(experience: Experience, config: PPOConfig) -> dict[str, Any]:
+    of_sampler = _importance_metrics(experience, cap) if (cap := config.importance_cap) else {}
+    return of_sampler | (_critic_metrics(experience) if config.has_critic else {})
+
+
+def _importance_metrics(experience: Experience, cap: float) -> dict[str, Any]:
     log_ratio = experience.logprobs - experience.sampler_logprobs
     return {
         "importance/gap": log_ratio.abs().mean(),
@@ -101,7 +104,7 @@ def importance_metrics(experience: Experience, cap: float | None) -> dict[str, A
     }
 
 
-def critic_metrics(experience: Experience) -> dict[str, Any]:
+def _critic_metrics(experience: Experience) -> dict[str, Any]:
     explained = explained_variance(experience.values, experience.returns) if len(experience.values) > 1 else 0
     return {"critic/value": experience.values.mean(), "critic/explained_variance": explained}
 

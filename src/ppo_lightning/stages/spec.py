@@ -40,6 +40,8 @@ class StageSpec(Generic[Config]):
     default_steps: int | None = None
     """One of these two is the run's length, unless the user gives one."""
     goal: Goal = LOWEST_LOSS
+    ranked_by: str | None = None
+    """The metric by which a sweep compares trials, where the goal's would not be comparable between them."""
     exports_best: bool = True
     """Whether `model/` holds the step that was best by `goal`, or the last. With `validation.reward` it is the best."""
     writes_text: bool = True

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
+from peft import PeftModel
 from torch import Tensor
 
 from ppo_lightning.errors import UserError
@@ -40,6 +41,9 @@ class Checker:
         generator, vocabulary = torch.Generator().manual_seed(0), policy.lm.get_input_embeddings().weight.shape[0]
         prompt = torch.randint(vocabulary, (length,), generator=generator).tolist()
         self.requests = [Request(prompt, seed, NEW_TOKENS) for seed in range(ROWS)]
+        self.start_again()
+
+    def start_again(self) -> None:
         self.first: Probe | None = None
         self.is_done = False
 
@@ -71,11 +75,13 @@ class Checker:
 
     def _check_update(self, first: Probe, now: Probe) -> None:
         is_unchanged = now.sequences == first.sequences and now.served.equal(first.served)
+        cure = "It may be unable to reload this architecture, or keep a cache of its own. Set engine=builtin."
+        if isinstance(self.policy.model, PeftModel):
+            cure = "It may lack LoRA for some of the adapted layers. Set adapter.target_modules, or engine=builtin."
         if is_unchanged or not now.gap <= 10 * max(first.gap, FLOAT32_GAP):
             raise UserError(
                 f"The new weights have not taken effect on {self.url}: its log-probabilities differ from the "
-                f"trainer's by {now.gap:.2g} on average, and by {first.gap:.2g} at the start. It may lack LoRA for "
-                "some of the adapted layers, or keep a cache of its own. Try adapter.target_modules, or engine=builtin."
+                f"trainer's by {now.gap:.2g} on average, and by {first.gap:.2g} at the start. {cure}"
             )
 
     def _probe(self, sample: Callable[[Request], Generation]) -> Probe:

@@ -48,6 +48,12 @@ class VllmEngine:
     def sync_weights(self, version: int) -> None:
         if version == self.version:
             return
+        # A server that has restarted may have other settings, and is checked as a new one is.
+        for checker, *lost in zip(
+            self._checkers, *self.ranks.gather([x.has_lost_weights for x in self.servers]), strict=True
+        ):
+            if any(lost):
+                checker.start_again()
         earlier, self._weights = self._weights, self._publish(version)
         for server in self.servers:
             server.expect(self._weights)
@@ -85,9 +91,13 @@ class VllmEngine:
             pool.shutdown(wait=False, cancel_futures=True)
         return [done[row] for row in range(len(requests))]
 
+    def stop_retrying(self) -> None:
+        for server in self.servers:
+            server.retries = 0
+
     def close(self) -> None:
         for server in self.servers:
-            server.gave_up.set()
+            server.is_closed.set()
         if self._weights and self.ranks.index == 0:
             self._discard(self._weights)
         self._weights, self.version = None, -1

@@ -2,7 +2,9 @@
 
 import logging
 import os
+import time
 from collections.abc import Callable
+from itertools import count
 from pathlib import Path
 from threading import Event, Lock
 from typing import Any, NamedTuple, TypeVar
@@ -20,7 +22,7 @@ T = TypeVar("T")
 
 AS_STARTED = "default"
 """The version that a server reports until its weights are replaced, and again after a restart."""
-CONNECT_SECONDS = 10
+CONNECT_SECONDS, QUESTION_SECONDS, POLL_SECONDS = 10, 60, 0.25
 NEEDS = {
     "/weight_info": "Start it with VLLM_SERVER_DEV_MODE=1, and vLLM 0.28 or later.",
     "/v1/load_lora_adapter": (
@@ -52,9 +54,14 @@ class Server:
         self.url, self.settings, self._key = url, settings, os.environ.get(settings.key_variable, "").strip()
         if not self._key and settings.key_variable != VllmSettings.key_variable:
             raise UserError(f"engine.key_variable names {settings.key_variable}, which is empty. Put the key in it.")
-        self.gave_up, self._lock = Event(), Lock()
+        self.retries, self.is_closed, self._lock = settings.retries, Event(), Lock()
+        self.weights = Weights(AS_STARTED, None)
+        self.has_lost_weights = False
+        """Whether it has had to be given the same weights again, as after a restart."""
         self._version: str | None = None
         """What the server reported when it was last known to hold `weights`."""
+        self._confirmed_label = self._own_loading = ""
+        self._last_failure = 0.0, ""
         self._has_sampled = self._has_warned = False
         base = self._retrying(self._models)[0]
         self.name, self.model, self.context = base["id"], base.get("root", base["id"]), base.get("max_model_len")
@@ -64,8 +71,8 @@ class Server:
 
     def expect(self, weights: Weights) -> None:
         """Have later completions come from `weights`, which are sent whenever the server is found to lack them."""
-        self.weights, self._version = weights, None
-        self.gave_up.clear()
+        self.weights, self._version, self.has_lost_weights = weights, None, False
+        self.is_closed.clear()
 
     def provide(self) -> None:
         self._retrying(self._confirmed_version)
@@ -94,34 +101,64 @@ class Server:
         return self._retrying(attempt)
 
     def _confirmed_version(self) -> str:
+        """One thread finds out, and those that have waited for it share its result or its failure."""
+        asked_at = time.monotonic()
         with self._lock:
-            if (version := self._version) is None:
-                ensure = self._ensure_adapter if self.weights.is_adapter else self._ensure_whole
-                version = self._version = ensure(self._reported_version())
+            if version := self._version:
+                return version
+            failed_at, problem = self._last_failure
+            if failed_at > asked_at:
+                raise Interrupted(problem)
+            try:
+                self._version = version = self._ensure_weights()
+            except Interrupted as error:
+                self._last_failure = time.monotonic(), str(error)
+                raise
+            self._confirmed_label = self.weights.label
             return version
 
-    def _ensure_adapter(self, version: str) -> str:
-        if version != AS_STARTED:
-            raise UserError(f"Another run has replaced the weights on {self.url}, under this adapter. Restart it.")
-        if self.weights.label not in (model["id"] for model in self._models()):
-            adapter = {"lora_name": self.weights.label, "lora_path": str(self.weights.folder), "load_inplace": True}
-            self._call("/v1/load_lora_adapter", adapter)
-            self._reset_prefix_cache()
+    def _ensure_weights(self) -> str:
+        version, (base, *adapters) = self._version_once_loaded(), self._models()
+        if base.get("root", base["id"]) != self.model:
+            raise UserError(f"{self.url} has come back with another model. Start it on {self.model} again.")
+        label, folder, is_adapter = self.weights
+        if version != AS_STARTED and (is_adapter or folder is None):
+            raise UserError(f"Another run or evaluation has replaced the weights on {self.url}. Restart the server.")
+        if label in ([x["id"] for x in adapters] if is_adapter else [version.partition("/")[0]]):
+            return version
+        self.has_lost_weights |= self._confirmed_label == label
+        return self._send_adapter() if is_adapter else self._send_whole()
+
+    def _version_once_loaded(self) -> str:
+        """Wait while another rank is sending the same weights. If all sent them, they would undo each other's work."""
+        deadline = time.monotonic() + self.settings.timeout
+        while (version := self._reported_version()).startswith(f"loading/{self.weights.label}/"):
+            if version == self._own_loading or time.monotonic() > deadline or self.is_closed.wait(POLL_SECONDS):
+                break
         return version
 
-    def _ensure_whole(self, version: str) -> str:
-        if version.partition("/")[0] == self.weights.label:
-            return version
-        if self.weights.folder is None:
-            raise UserError(f"Another run has replaced the weights on {self.url}. Give each run its own servers.")
+    def _send_adapter(self) -> str:
+        # Each version has its own name. With `load_inplace`, the server would read the files again for every token.
+        try:
+            self._call(
+                "/v1/load_lora_adapter", {"lora_name": self.weights.label, "lora_path": str(self.weights.folder)}
+            )
+        except UserError:
+            if self.weights.label not in (model["id"] for model in self._models()):  # Another rank may have been first.
+                raise
+        self._reset_prefix_cache()
+        return AS_STARTED
+
+    def _send_whole(self) -> str:
         # Each sending has its own version, so that a reply which another rank's sending has overtaken is noticed.
         version = f"{self.weights.label}/{uuid4().hex}"
-        self._call("/update_weight_version", {"new_version": f"loading/{version}"})
+        self._own_loading = f"loading/{version}"
+        self._call("/update_weight_version", {"new_version": self._own_loading})
         self._call(
             "/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(self.weights.folder)}}
         )
         self._reset_prefix_cache()
-        if self._reported_version() != f"loading/{version}":
+        if self._reported_version() != self._own_loading:
             raise Interrupted("was restarted or given other weights while it loaded these")
         self._call("/update_weight_version", {"new_version": version})
         return version
@@ -140,35 +177,38 @@ class Server:
         return str(self._call("/weight_info").get("weight_version"))
 
     def _retrying(self, attempt: Callable[[], T]) -> T:
-        for retry in range(self.settings.retries + 1):
+        for retry in count():
             try:
                 result, self._has_warned = attempt(), False
                 return result
             except Interrupted as error:
                 problem = f"{self.url} {error}"
-            if retry < self.settings.retries and not self._has_warned:
+            if retry < self.retries and not self._has_warned:
                 self._has_warned = True
-                log.warning("%s. Trying again, up to engine.retries=%d times.", problem, self.settings.retries)
-            if retry == self.settings.retries or self.gave_up.wait(pause_before(retry)):
+                log.warning("%s. Trying again, up to engine.retries=%d times.", problem, self.retries)
+            if retry >= self.retries or self.is_closed.wait(pause_before(retry)):
                 break
-        raise UserError(f"{problem}. Check the server and engine.url, and give the command again to go on.")
+        raise UserError(
+            f"{problem}. Check the server and engine.url. A run goes on with its output_dir and resume=auto."
+        )
 
     def _call(self, route: str, body: dict[str, Any] | None = None, timeout: float | None = None) -> dict[str, Any]:
         """GET a route, or POST a body to it. Some routes answer in plain text, which says nothing more."""
+        timeout = timeout or (min(QUESTION_SECONDS, self.settings.timeout) if body is None else self.settings.timeout)
         try:
             response = requests.request(
                 "GET" if body is None else "POST",
                 self.url + route,
                 json=body,
                 headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
-                timeout=(CONNECT_SECONDS, timeout or self.settings.timeout),
+                timeout=(CONNECT_SECONDS, timeout),
                 allow_redirects=False,
             )
             if response.status_code == requests.codes.ok:
                 is_object = response.headers.get("Content-Type", "").startswith("application/json")
                 return (is_object and response.json()) or {}
         except requests.ReadTimeout:
-            raise Interrupted(f"gave no reply within engine.timeout={self.settings.timeout:g} seconds") from None
+            raise Interrupted(f"gave no reply within {timeout:g} seconds, which engine.timeout limits") from None
         except requests.RequestException as error:
             raise Interrupted(f"gave no reply ({type(error).__name__})") from None
         raise self._failure(route, response)
