@@ -90,12 +90,13 @@ def test_job_that_learns_quickly_raises_its_reward(command, job):
 
 
 def test_stops_and_eos_are_ours(command, vllm, job):
-    Path("short.txt").write_text("Say hello.\nCount from one to nine, with commas.\n")
+    Path("short.txt").write_text("Say hello.\nWhat is the capital of France? Answer in one word.\n")
     job = [f"model.name={MODEL}", "data.train=short.txt", "sampling.temperature=0", "sampling.max_new_tokens=24"]
     for name, engine in {"here": [], "there": ["engine=vllm", f"engine.url={vllm.url}"]}.items():
-        command("generate", *job, *engine, "sampling.stop=[', 3', ', three']", f"output={name}.jsonl")
+        command("generate", *job, *engine, "sampling.stop=elp y", f"output={name}.jsonl")
     print(read_jsonl("there.jsonl"))
-    assert read_jsonl("here.jsonl") == read_jsonl("there.jsonl")
+    stopped, ended = (row["generated"] for row in read_jsonl("there.jsonl"))
+    assert read_jsonl("here.jsonl") == read_jsonl("there.jsonl") and stopped.endswith(" h") and len(ended) < 40
 
 
 def test_every_weight_follows_also_when_the_server_is_killed_in_the_middle_of_a_rollout(

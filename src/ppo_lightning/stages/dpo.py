@@ -2,12 +2,10 @@
 
 from array import array
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ppo_lightning.blocks import allow_checkpointing
 from ppo_lightning.config.stages import DPOConfig
@@ -17,17 +15,15 @@ from ppo_lightning.data.record import Record
 from ppo_lightning.data.sft import last_turn
 from ppo_lightning.data.source import DataReader
 from ppo_lightning.errors import UserError
-from ppo_lightning.fast_paths import FastPaths
-from ppo_lightning.models.export import export_policy
 from ppo_lightning.models.loading import Placement
-from ppo_lightning.models.policy import Policy, load_policy
+from ppo_lightning.models.policy import load_policy
 from ppo_lightning.models.reference import load_with_reference
 from ppo_lightning.rl.advantages import completion_sums
 from ppo_lightning.rl.losses import dpo_loss, pair_accuracy
 from ppo_lightning.sequences import Tokens, packed_groups, padded_groups, shared_length
 from ppo_lightning.stages.memory import Workload
 from ppo_lightning.stages.spec import StageSpec, demo_note
-from ppo_lightning.stages.supervised import SupervisedStage
+from ppo_lightning.stages.supervised import SupervisedPolicyStage
 from ppo_lightning.transfers import upload
 
 
@@ -37,23 +33,10 @@ class ScoredPair(NamedTuple):
     """Of the whole chosen and the whole rejected completion."""
 
 
-class DPOModule(SupervisedStage[DPOConfig]):
-    """Makes each pair's chosen completion likelier than its rejected one, relative to the starting model.
-
-    A loaded `model` and its `tokenizer` take the place of `config.model.name`. A copy of it is trained.
-    """
+class DPOModule(SupervisedPolicyStage[DPOConfig]):
+    """Makes each pair's chosen completion likelier than its rejected one, relative to the starting model."""
 
     stage = "dpo"
-
-    def __init__(
-        self,
-        config: DPOConfig,
-        *,
-        model: PreTrainedModel | None = None,
-        tokenizer: PreTrainedTokenizerBase | None = None,
-    ) -> None:
-        super().__init__(config)
-        self.use_loaded(model, tokenizer)
 
     def build(self, placement: Placement, formatter: Formatter) -> None:
         if placement.for_export:
@@ -109,19 +92,6 @@ class DPOModule(SupervisedStage[DPOConfig]):
                 "val/rejected_log_ratio": log_ratios[:, 1].mean(),
             }
         )
-
-    @property
-    def learner(self) -> Policy:
-        return self.policy
-
-    def fast_paths(self) -> FastPaths:
-        return self.policy.fast_paths
-
-    def parameter_groups(self) -> list[dict[str, Any]]:
-        return [self.group(self.policy, self.config.learning_rate(self.policy.width))]
-
-    def write_model(self, folder: Path, merged: bool) -> None:
-        export_policy(self.policy, self.formatter, folder, merged)
 
     def _reference_logprobs(self, pairs: Sequence[CompletionPair]) -> Tensor:
         return self.reference.logprobs(_sides(pairs))

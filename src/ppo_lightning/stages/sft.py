@@ -2,13 +2,11 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 from torchmetrics import MeanMetric
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ppo_lightning.blocks import allow_checkpointing
 from ppo_lightning.config.stages import SFTConfig
@@ -17,36 +15,22 @@ from ppo_lightning.data.source import DataReader, prompt_room
 from ppo_lightning.fast_paths import FastPaths
 from ppo_lightning.generation.builtin import BuiltinEngine
 from ppo_lightning.generation.sampler import Sampler, builtin_sampler
-from ppo_lightning.models.export import export_policy
 from ppo_lightning.models.loading import Placement
-from ppo_lightning.models.policy import Policy, load_policy
+from ppo_lightning.models.policy import load_policy
 from ppo_lightning.seeding import derive_seed
 from ppo_lightning.sequences import Tokens
 from ppo_lightning.stages.memory import Workload
 from ppo_lightning.stages.spec import StageSpec, demo_note
-from ppo_lightning.stages.supervised import SupervisedStage
+from ppo_lightning.stages.supervised import SupervisedPolicyStage
 
 OPENING_TOKENS = 4
 """Of a text without a prompt, how much a sample starts from."""
 
 
-class SFTModule(SupervisedStage[SFTConfig]):
-    """Trains a causal language model to write the data's completions, and to stop after them.
-
-    A loaded `model` and its `tokenizer` take the place of `config.model.name`. A copy of it is trained.
-    """
+class SFTModule(SupervisedPolicyStage[SFTConfig]):
+    """Trains a causal language model to write the data's completions, and to stop after them."""
 
     stage = "sft"
-
-    def __init__(
-        self,
-        config: SFTConfig,
-        *,
-        model: PreTrainedModel | None = None,
-        tokenizer: PreTrainedTokenizerBase | None = None,
-    ) -> None:
-        super().__init__(config)
-        self.use_loaded(model, tokenizer)
 
     def build(self, placement: Placement, formatter: Formatter) -> None:
         self.policy = load_policy(self.source, placement, self.config.adapter)
@@ -57,15 +41,8 @@ class SFTModule(SupervisedStage[SFTConfig]):
     def sampler(self) -> Sampler[BuiltinEngine] | None:
         return builtin_sampler(self.policy, self.formatter, self.config.sampling) if self.config.sft.samples else None
 
-    @property
-    def learner(self) -> Policy:
-        return self.policy
-
     def fast_paths(self) -> FastPaths:
         return self.policy.fast_paths | (self.sampler.engine.fast_paths if self.sampler else {})
-
-    def parameter_groups(self) -> list[dict[str, Any]]:
-        return [self.group(self.policy, self.config.learning_rate(self.policy.width))]
 
     def micro_batches(self, batch: Sequence[Tokens]) -> list[list[int]]:
         return self.policy.backbone.micro_batches(batch)
@@ -86,9 +63,6 @@ class SFTModule(SupervisedStage[SFTConfig]):
         self.samples = self._sample(self.data.split.val[: self.config.sft.samples])
         perplexity = torch.exp(self.val_loss.compute())
         self.validation_metrics = self.report({"val/loss": self.val_loss, "val/perplexity": perplexity})
-
-    def write_model(self, folder: Path, merged: bool) -> None:
-        export_policy(self.policy, self.formatter, folder, merged)
 
     def _sample(self, rows: Sequence[Tokens]) -> list[dict[str, Any]]:
         if self.sampler is None:

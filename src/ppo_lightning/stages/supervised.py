@@ -1,12 +1,17 @@
 """What SFT, reward training and DPO share: a step that is one optimizer step over a batch of rows."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from torch import Tensor
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ppo_lightning.config.stages import SupervisedConfig
 from ppo_lightning.errors import changing_weights
+from ppo_lightning.fast_paths import FastPaths
+from ppo_lightning.models.export import export_policy
+from ppo_lightning.models.policy import Policy
 from ppo_lightning.stages.base import Stage
 from ppo_lightning.stages.updater import Loss
 from ppo_lightning.stopwatch import Stopwatch
@@ -54,3 +59,33 @@ class SupervisedStage(Stage[Config]):
 
     def train(self, mode: bool = True) -> Self:
         return super().train(mode and self.config.dropout)
+
+
+class SupervisedPolicyStage(SupervisedStage[Config]):
+    """One that trains a language model, which its `build` makes its `policy`."""
+
+    policy: Policy
+
+    def __init__(
+        self,
+        config: Config,
+        *,
+        model: PreTrainedModel | None = None,
+        tokenizer: PreTrainedTokenizerBase | None = None,
+    ) -> None:
+        """A loaded `model` and its `tokenizer` take the place of `config.model.name`. A copy of it is trained."""
+        super().__init__(config)
+        self.use_loaded(model, tokenizer)
+
+    @property
+    def learner(self) -> Policy:
+        return self.policy
+
+    def fast_paths(self) -> FastPaths:
+        return self.policy.fast_paths
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        return [self.group(self.policy, self.config.learning_rate(self.policy.width))]
+
+    def write_model(self, folder: Path, merged: bool) -> None:
+        export_policy(self.policy, self.formatter, folder, merged)
