@@ -23,7 +23,7 @@ always:
 demo: setup  ## Teach distilgpt2 to continue film reviews positively.
 	$(BIN)/python train.py
 
-pipeline: setup  ## SFT, a reward model, PPO and an evaluation by the true reward. SEED=1 changes the seed.
+pipeline: setup  ## SFT and a reward model, then PPO, DPO and best-of-N judged by the true reward. SEED=1 changes the seed.
 	PATH="$(CURDIR)/$(BIN):$$PATH" examples/pipeline.sh $(SEED)
 
 lint: setup

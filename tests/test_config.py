@@ -15,7 +15,7 @@ from tests.release.names import released_keys
 @pytest.mark.parametrize(
     ("schema", "values", "named"),
     [
-        (PPOConfig, {"optim": {"final_lr_share": 0.5}}, "optim.final_lr_share"),
+        (PPOConfig, {"optim": {"lr": 1e-4, "final_lr_share": 0.5}}, "optim.final_lr_share"),
         (SFTConfig, {"data": {"val": "rows.csv", "val_size": 3}}, "data.val_size"),
         (SFTConfig, {"sft": {"samples": 0}, "sampling": {"temperature": 0.5}}, "sampling"),
         (SFTConfig, {"model": {"dtype": "bfloat16"}}, "model.dtype"),

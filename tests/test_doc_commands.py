@@ -1,6 +1,8 @@
 """Each page's commands, in the page's order, with tiny models in folders that bear the Hub models' names."""
 
+import csv
 import io
+import json
 import re
 import shlex
 import shutil
@@ -9,14 +11,13 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import ROOT, code_block, slow
+from tests.helpers import ROOT, code_block, slow, write_jsonl
 
 SAMPLES = ROOT / "src/ppo_lightning/samples"
 FILES = {
     "prompts.csv": "medical.csv",
     "medquad.csv": "medical.csv",
     "chats.json": "assistant.json",
-    "scored.json": "assistant.json",
     "pairs.jsonl": "preferences.jsonl",
     "log.csv": "chat_log.csv",
     "chinese.json": "reference_answers.json",
@@ -24,6 +25,8 @@ FILES = {
 LANGUAGE_MODELS = ["distilbert/distilgpt2", "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
 CLASSIFIERS = {
     "distilbert/distilbert-base-uncased-finetuned-sst-2-english": ("negative", "positive"),
+    "cross-encoder/ms-marco-MiniLM-L6-v2": ("score",),
+    "sentence-transformers/all-MiniLM-L6-v2": ("score",),
     "facebook/bart-large-mnli": ("contradiction", "entailment"),
 }
 PPO = ["ppo.rollout_size=2", "ppo.minibatch_size=2", "sampling.max_new_tokens=3", "sampling.lowest_limit=null"]
@@ -41,7 +44,7 @@ def at_toy_size(name, arguments):
         return {"dialogues": ["dialogues=1", "sampling.max_new_tokens=3"]}.get(name, [])
     is_supervised = re.search(r"(stage=|experiment=\w+_)(sft|reward|dpo)", " ".join(arguments))
     small = ["max_steps=1", "data.val_size=2", "data.max_prompt_tokens=null"]
-    groups = ["ppo.group_size=2"] * any(argument.endswith("_grpo") for argument in arguments)
+    groups = ["ppo.group_size=2"] * any(argument.endswith(("_grpo", "=rloo")) for argument in arguments)
     return [*small, *groups, *(["batch_size=2"] if is_supervised else PPO)]
 
 
@@ -55,6 +58,8 @@ def test_pages_commands_succeed(command, model, page, monkeypatch):
         shutil.copytree(folder, name)
     for name, sample in FILES.items():
         shutil.copy(SAMPLES / sample, name)
+    write_jsonl(Path("medquad.jsonl"), csv.DictReader(Path("medquad.csv").read_text().lower().splitlines()))
+    write_jsonl(Path("questions.jsonl"), json.loads(Path("chats.json").read_text()))
     Path("films.csv").write_text("title\nThe Long Winter\n")
     Path("secrets.csv").write_text("secret\n" + "".join(f"{number}\n" for number in range(9)))
     Path("sums.csv").write_text("prompt,answer\n" + "".join(f"{number}+1=,{number + 1}\n" for number in range(9)))

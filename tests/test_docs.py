@@ -1,3 +1,4 @@
+import json
 import runpy
 import sys
 from pathlib import Path
@@ -101,3 +102,25 @@ def test_shipped_sums_are_what_their_script_writes_and_none_is_in_two_parts(monk
         assert capsys.readouterr().out == file.read_text()
         prompts += [row["prompt"] for row in read_jsonl(file)]
     assert len({*prompts}) == len(prompts) == 1280
+
+
+@pytest.mark.parametrize(
+    ("data_set", "text", "row"),
+    [
+        (
+            "medquad",
+            'Question,Answer\nWhy?,"a,\n' + " b" * 30 + '"\n',
+            {"question": "Why?", "answer": "a," + " b" * 19},
+        ),
+        (
+            "hh",
+            2 * (json.dumps({"chosen": "Human: Why?\n\nAssistant: So.\n\nHuman: No.\n\nAssistant: Yes."}) + "\n"),
+            {"user_input": "Why?", "completion": "So."},
+        ),
+    ],
+)
+def test_public_data_is_shortened(monkeypatch, capsys, data_set, text, row):
+    Path("data").write_text(text)
+    monkeypatch.setattr(sys, "argv", ["shorten.py", data_set, "data"])
+    runpy.run_path(str(ROOT / "examples/shorten.py"), run_name="__main__")
+    assert json.loads(capsys.readouterr().out) == row

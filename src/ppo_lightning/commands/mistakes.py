@@ -59,7 +59,8 @@ def explain(error: Exception, command: str) -> str:
 def _unknown_key(key: str, command: str) -> str:
     keys = {name: flatten(defaults_of(schemas)) for name, schemas in SCHEMAS.items()}
     if command in ("train", "preview") and (stages := [f"stage={s}" for s in STAGE_CONFIGS if key in keys[s]]):
-        return f"{key} is a setting only of {' and '.join(stages)}. Remove it, or change the stage."
+        listed = " and ".join(filter(None, [", ".join(stages[:-1]), stages[-1]]))
+        return f"{key} is a setting only of {listed}. Remove it, or change the stage."
     if key.endswith("api_key"):
         return "A key is never a setting. Put it in OPENAI_API_KEY, or the variable that endpoint.key_variable names."
     if key.startswith("reward.terms.") or (command == "evaluate" and key.startswith("reward.")):

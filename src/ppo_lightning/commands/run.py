@@ -151,7 +151,7 @@ def _finish(module: Stage[Any], folder: RunFolder, validation: Validation, ran: 
     write_json(folder.summary, summary)
     if summary["after"]:
         stdout.print(before_and_after(summary["before"], summary["after"]))
-    if not validation.has_beaten_the_start:
+    if has_best and not validation.has_beaten_the_start:
         log.warning("Warning: no validated step was better than the starting model by %s.", validation.goal.metric)
     stdout.print(printable(f"The model of step {summary['model_step']} of {summary['steps']} is in {folder.model}"))
     return summary

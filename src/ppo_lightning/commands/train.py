@@ -1,5 +1,6 @@
 """`ppo-train`"""
 
+from dataclasses import fields
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -111,6 +112,6 @@ def _with_resumed_settings(values: Values, given: list[str]) -> Values:
         *({"hardware", "engine"} & {*given}),
         *(LIMITS if LIMITS & {*given} else ()),
     }
-    return over_run(
-        trained, {key: values[key] for key in values.keys() & {*trained, *given}}, given, trained.keys() - own
-    )
+    # A setting of the run that is newer than the stored one keeps its default.
+    keys = {*trained, *given, *(field.name for field in fields(RunSettings))}
+    return over_run(trained, {key: values[key] for key in values.keys() & keys}, given, trained.keys() - own)
