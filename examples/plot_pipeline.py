@@ -43,9 +43,11 @@ def main(runs: Path) -> None:
     axes.set_xscale("symlog", linthresh=2, linscale=1)
     axes.xaxis.set_major_formatter("{x:g}")
     axes.set(
-        xticks=[0, 1, 2, 5, 10, 20], xlabel="KL from the SFT model, nats a completion", ylabel="True reward, held out"
+        xticks=[0, 1, 2, 5, 10, 20, 50],
+        xlabel="KL from the SFT model, nats a completion",
+        ylabel="True reward, held out",
     )
-    axes.legend()
+    axes.legend(loc="upper left", fontsize="small")
     with (runs / "true_reward.png").open("xb") as file:
         figure.savefig(file, dpi=100, format="png")
     print("The plot is", file.name)

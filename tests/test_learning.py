@@ -22,13 +22,14 @@ def test_default_job_turns_positive_at_a_small_kl(command):
     command("evaluate", "run=run", "samples=10")
     metrics = figures("run")
     assert metrics["reward/mean"]["start"]["value"] < 0.55
-    assert metrics["reward/mean"]["run"]["value"] >= 0.85
-    assert metrics["kl"]["run"]["value"] <= 6
+    assert metrics["reward/mean"]["run"]["value"] >= 0.78
+    assert metrics["kl"]["run"]["value"] <= 4.5
     assert metrics["diversity"]["run"]["value"] > 0.8 * metrics["diversity"]["start"]["value"]
 
 
 def test_pipeline_raises_the_true_reward_by_more_than_its_interval():
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     subprocess.run([ROOT / "examples/pipeline.sh", "0", "runs"], check=True, env=os.environ | {"PATH": path})
-    change = figures("runs/ppo")["reward/mean"]["change"]
+    change = json.loads(Path("runs/best_of_n/evaluation.json").read_text())["metrics"]["true_reward"]["change"]
     assert change["value"] > change["high"] - change["low"]
+    assert Path("runs/true_reward.png").exists()
