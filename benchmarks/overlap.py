@@ -49,6 +49,7 @@ def main() -> None:
 
         epochs = round(10 * SECONDS / seconds(0, 10, steps=1)["update"])
         plain, overlapped = seconds(0, epochs), seconds(1, epochs)
+        here.send("stop")
     for name, phases in {"ppo.staleness=0": plain, "ppo.staleness=1": overlapped}.items():
         print(name, *(f"{phase} {value:.2f} s" for phase, value in phases.items()), sep="  ")
     print(f"With overlap, a step takes {overlapped['step'] / plain['step']:.2f} of the time.")

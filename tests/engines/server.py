@@ -79,7 +79,7 @@ class Vllm(ThreadingHTTPServer):
         fed, tokens, logprobs = prompt[len(cached) :], [], []
         while len(tokens) < body["max_tokens"]:
             output = model(torch.tensor([fed]), past_key_values=cache, use_cache=True)
-            logits, cache = output.logits[0, -1], output.past_key_values
+            logits, cache = output.logits[0, -1].float(), output.past_key_values
             tempered = (logits / (body["temperature"] or 1e-6)).log_softmax(0)
             tokens += (fed := [torch.multinomial(tempered.exp(), 1, generator=generator).item()])
             logprobs.append((tempered if self.tempers else logits.log_softmax(0))[tokens[-1]].item())
