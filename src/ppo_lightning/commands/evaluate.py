@@ -154,11 +154,11 @@ def _report(comparison: "Comparison", config: EvaluateConfig, output: Path) -> N
     metrics, rewards = comparison.metrics(), comparison.run.measures.get("reward")
     about = {"format_version": FORMAT_VERSION, "prompts": len(comparison.prompts), "config": asdict(config)}
     if rewards is not None and config.samples > 1:
-        about["verdict"] = verdict(rewards, is_greedy=config.sampling.temperature == 0)
+        words = verdict(rewards, is_greedy=config.sampling.temperature == 0)
         if (true := comparison.run.measures.get("true_reward")) is not None:
-            about["verdict"] += (
-                f" The true reward goes from {true.mean():.3g} to {best_of(config.samples, rewards, true).mean():.3g}."
-            )
+            chosen = best_of(config.samples, rewards, true)
+            words += f" The true reward goes from {true.mean():.3g} to {chosen.mean():.3g}."
+        about["verdict"] = words
     report.write(output, comparison, metrics, labels, about)
     stdout.print(report.table(metrics, labels))
     if "verdict" in about:
