@@ -4,7 +4,8 @@ import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from ppo_lightning.config.stages import DPOConfig, PPOConfig, RewardConfig, SFTConfig
+from ppo_lightning.config.stage_ppo import PPOConfig
+from ppo_lightning.config.stage_supervised import DPOConfig, RewardConfig, SFTConfig
 
 if TYPE_CHECKING:
     from ppo_lightning.rewards.protocol import Reward

@@ -9,7 +9,7 @@ from ppo_lightning.commands.cluster import Cluster
 from ppo_lightning.commands.devices import choose_accelerator, choose_precision
 from ppo_lightning.config.rewards import local_models
 from ppo_lightning.config.run import RunSettings
-from ppo_lightning.config.stages import StageConfig
+from ppo_lightning.config.stage_base import StageConfig
 from ppo_lightning.data.formatter import TextFormat
 from ppo_lightning.errors import UserError
 from ppo_lightning.pretrained import locate_model

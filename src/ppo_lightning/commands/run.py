@@ -15,7 +15,8 @@ from ppo_lightning.commands.devices import choose_accelerator, choose_precision,
 from ppo_lightning.commands.launch import leave_process_group, on_new_ranks
 from ppo_lightning.commands.preflight import check_before_loading
 from ppo_lightning.config.run import RunSettings
-from ppo_lightning.config.stages import FORMAT_VERSION, StageConfig
+from ppo_lightning.config.stage_base import StageConfig
+from ppo_lightning.config.stages import FORMAT_VERSION
 from ppo_lightning.data.order import Order
 from ppo_lightning.data.reading import Reading
 from ppo_lightning.errors import Unfinished, UserError

@@ -16,7 +16,8 @@ from ppo_lightning.commands.sweeps import run_trial, shared_split_seed
 from ppo_lightning.config.base import parse
 from ppo_lightning.config.paths import make_paths_absolute
 from ppo_lightning.config.run import RunSettings, SweepSettings
-from ppo_lightning.config.stages import STAGE_CONFIGS, StageConfig
+from ppo_lightning.config.stage_base import StageConfig
+from ppo_lightning.config.stages import STAGE_CONFIGS
 from ppo_lightning.errors import UserError
 from ppo_lightning.runs.run_folder import RunFolder, find_checkpoints
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from lightning import Callback, Trainer
 
-from ppo_lightning.config.stages import PPOConfig
+from ppo_lightning.config.stage_ppo import PPOConfig
 
 log = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from ppo_lightning.config.stages import PPOConfig
+from ppo_lightning.config.stage_ppo import PPOConfig
 from ppo_lightning.rl.advantages import completion_sums, gae, group_relative, leave_one_out, turn_discounts, whiten
 from ppo_lightning.rollout.collector import Rollout
 

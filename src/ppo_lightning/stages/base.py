@@ -16,7 +16,8 @@ from torchmetrics import Metric
 
 from ppo_lightning.config.changes import algorithm_changes
 from ppo_lightning.config.rewards import RewardSettings
-from ppo_lightning.config.stages import FORMAT_VERSION, StageConfig
+from ppo_lightning.config.stage_base import StageConfig
+from ppo_lightning.config.stages import FORMAT_VERSION
 from ppo_lightning.data.formatter import Formatter, TextFormat
 from ppo_lightning.errors import UserError
 from ppo_lightning.fast_paths import FastPaths, describe

@@ -9,7 +9,7 @@ from lightning import LightningDataModule
 
 from ppo_lightning.config.groups import DataSettings
 from ppo_lightning.config.ppo import MixSettings
-from ppo_lightning.config.stages import StageConfig
+from ppo_lightning.config.stage_base import StageConfig
 from ppo_lightning.data.buffer import ExperienceBuffer
 from ppo_lightning.data.order import Order
 from ppo_lightning.data.readers import rows_of

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ppo_lightning.blocks import allow_checkpointing
-from ppo_lightning.config.stages import DPOConfig
+from ppo_lightning.config.stage_supervised import DPOConfig
 from ppo_lightning.data.examples import CompletionPair, Dropped, Example, is_empty
 from ppo_lightning.data.formatter import Formatter
 from ppo_lightning.data.record import Record

@@ -11,7 +11,7 @@ from ppo_lightning.budget import FEW_ROWS, Budget
 from ppo_lightning.config.groups import AdapterSettings, LoraSettings, NoAdapter, PromptSettings
 from ppo_lightning.config.ppo import SeparateCritic
 from ppo_lightning.config.rewards import ModelTerm, RewardSettings, local_models
-from ppo_lightning.config.stages import StageConfig
+from ppo_lightning.config.stage_base import StageConfig
 from ppo_lightning.generation.batch import LENGTH_STEP
 from ppo_lightning.generation.choosing import COPY_SHARE
 from ppo_lightning.kernels.logprobs import KEPT_LOGITS, chunk_size

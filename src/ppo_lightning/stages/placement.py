@@ -7,7 +7,7 @@ from lightning import Trainer
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 
 from ppo_lightning.config.base import flatten
-from ppo_lightning.config.stages import StageConfig
+from ppo_lightning.config.stage_base import StageConfig
 from ppo_lightning.errors import UserError
 from ppo_lightning.models.loading import LOWER_PRECISIONS, Placement
 from ppo_lightning.models.sharding import Shards

@@ -16,7 +16,7 @@ from ppo_lightning.config.engines import VllmSettings
 from ppo_lightning.config.envs import NoEnvironment
 from ppo_lightning.config.ppo import SeparateCritic
 from ppo_lightning.config.rewards import local_models
-from ppo_lightning.config.stages import PPOConfig
+from ppo_lightning.config.stage_ppo import PPOConfig
 from ppo_lightning.data.buffer import Experience
 from ppo_lightning.data.examples import Prompt
 from ppo_lightning.data.formatter import Formatter

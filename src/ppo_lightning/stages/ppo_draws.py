@@ -8,7 +8,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from ppo_lightning.config.stages import PPOConfig
+from ppo_lightning.config.stage_ppo import PPOConfig
 from ppo_lightning.data.examples import Prompt
 from ppo_lightning.errors import UserError
 from ppo_lightning.fast_paths import Status

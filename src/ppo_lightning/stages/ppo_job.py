@@ -8,7 +8,7 @@ import torch
 from ppo_lightning.config.envs import NoEnvironment
 from ppo_lightning.config.ppo import SeparateCritic
 from ppo_lightning.config.rewards import SentimentReward, local_models
-from ppo_lightning.config.stages import PPOConfig
+from ppo_lightning.config.stage_ppo import PPOConfig
 from ppo_lightning.data.examples import Prompt
 from ppo_lightning.data.record import Record
 from ppo_lightning.data.source import DataReader

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ppo_lightning.config.stages import PPOConfig
+from ppo_lightning.config.stage_ppo import PPOConfig
 from ppo_lightning.data.buffer import Experience
 from ppo_lightning.models.actor_critic import ActorCritic, TokenScores
 from ppo_lightning.models.policy import Policy

@@ -9,7 +9,7 @@ from torch import Tensor
 from torchmetrics import MeanMetric, Metric
 from torchmetrics.functional import explained_variance
 
-from ppo_lightning.config.stages import PPOConfig
+from ppo_lightning.config.stage_ppo import PPOConfig
 from ppo_lightning.data.buffer import Experience
 from ppo_lightning.rl.advantages import is_all_alike
 from ppo_lightning.rl.importance import effective_share

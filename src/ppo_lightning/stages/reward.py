@@ -10,7 +10,7 @@ from torchmetrics import CatMetric
 from torchmetrics.functional import mean_absolute_error, pearson_corrcoef, spearman_corrcoef
 
 from ppo_lightning.blocks import allow_checkpointing
-from ppo_lightning.config.stages import RewardConfig
+from ppo_lightning.config.stage_supervised import RewardConfig
 from ppo_lightning.data.examples import PreferenceExample
 from ppo_lightning.data.formatter import Formatter
 from ppo_lightning.data.source import DataReader

@@ -9,7 +9,7 @@ from torch import Tensor
 from torchmetrics import MeanMetric
 
 from ppo_lightning.blocks import allow_checkpointing
-from ppo_lightning.config.stages import SFTConfig
+from ppo_lightning.config.stage_supervised import SFTConfig
 from ppo_lightning.data.formatter import Formatter
 from ppo_lightning.data.source import DataReader, prompt_room
 from ppo_lightning.fast_paths import FastPaths

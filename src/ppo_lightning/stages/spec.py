@@ -10,7 +10,7 @@ from lightning import Callback
 from ppo_lightning.config.groups import PromptSettings
 from ppo_lightning.config.ppo import MixSettings
 from ppo_lightning.config.run import ValidationSettings
-from ppo_lightning.config.stages import StageConfig
+from ppo_lightning.config.stage_base import StageConfig
 from ppo_lightning.data.record import Record
 from ppo_lightning.data.source import DataReader
 from ppo_lightning.data.split import Split

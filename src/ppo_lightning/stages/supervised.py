@@ -7,7 +7,7 @@ from typing import Any, Self, TypeVar
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from ppo_lightning.config.stages import SupervisedConfig
+from ppo_lightning.config.stage_supervised import SupervisedConfig
 from ppo_lightning.errors import changing_weights
 from ppo_lightning.fast_paths import FastPaths
 from ppo_lightning.models.export import export_policy

@@ -1,0 +1,89 @@
+"""The settings that every stage has, and the defaults that follow from them."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import field
+from typing import Any, ClassVar, Self
+
+from pydantic import model_validator
+
+from ppo_lightning.config.base import Natural, settings
+from ppo_lightning.config.groups import (
+    AdapterSettings,
+    DataSettings,
+    HardwareSettings,
+    ModelSettings,
+    NoAdapter,
+    OptimSettings,
+)
+
+TUNED_WIDTH = 768
+"""The model width that the default learning rates suit. Wider models get less, in proportion."""
+
+
+@settings
+class StageConfig:
+    stage: str
+    seed: Natural = 0
+    """Decides new weights, the split, the order of the data and every sample."""
+    allow_changes: bool = False
+    """Resume although the data, the frozen weights or a setting of the algorithm differs from the checkpoint's."""
+    model: ModelSettings = field(default_factory=ModelSettings)
+    adapter: AdapterSettings = field(default_factory=NoAdapter)
+    data: DataSettings = field(default_factory=DataSettings)
+    optim: OptimSettings = field(default_factory=OptimSettings)
+    hardware: HardwareSettings = field(default_factory=HardwareSettings)
+
+    default_rates: ClassVar[dict[str, float]]
+    default_betas: ClassVar[tuple[float, float]] = (0.9, 0.999)
+    most_held_out: ClassVar[int] = 500
+    reads_scores: ClassVar[bool] = False
+    does_sample: ClassVar[bool] = True
+
+    @property
+    def rows_a_step(self) -> int:
+        raise NotImplementedError
+
+    def learning_rate(self, width: int) -> float:
+        if self.optim.lr is not None:
+            return self.optim.lr
+        return self.default_rate(self.adapter.kind, width)
+
+    def default_rate(self, adapter: str, width: int) -> float:
+        return self.default_rates[adapter] * min(1, TUNED_WIDTH / width)
+
+    @property
+    def decay_steps(self) -> int | None:
+        return self.optim.decay_steps
+
+    def keep_choices_of(self, saved: Mapping[str, Any]) -> None:
+        """Give what is left at null the value with which a run began, since a later release may choose otherwise."""
+        if self.optim.lr is None:
+            self.optim.lr = saved["optim"]["lr"]
+            self.optim.decay_steps = self.optim.decay_steps or saved["optim"]["decay_steps"]
+
+    @property
+    def trains_every_weight(self) -> bool:
+        return isinstance(self.adapter, NoAdapter)
+
+    def idle_settings(self) -> Iterator[str]:
+        """Yield a note for each changed setting that other settings leave without effect."""
+        if self.optim.final_lr_share != OptimSettings().final_lr_share and self.decay_steps is None:
+            yield "optim.final_lr_share acts only with optim.decay_steps."
+        if self.data.val and self.data.val_size is not None:
+            yield "data.val_size acts only without data.val."
+        if self.data.val and self.data.split_seed is not None:
+            yield "data.split_seed acts only without data.val."
+        if self.data.score_map and not self.reads_scores:
+            yield "data.score_map acts only on the scores that stage=reward trains on."
+        # Runs that were stored with the earlier default of max_rows did not choose it.
+        for key, unset in {"max_rows": (None, 64), "compile": ("auto",)}.items():
+            if not self.does_sample and getattr(self.hardware, key) not in unset:
+                yield f"hardware.{key} acts on sampling, of which stage={self.stage} does none."
+
+    @model_validator(mode="after")
+    def _check_quantization(self) -> Self:
+        if self.model.quantization and self.trains_every_weight:
+            raise ValueError(f"model.quantization={self.model.quantization} freezes the weights. Set adapter=lora.")
+        if self.model.quantization and self.hardware.strategy == "fsdp":
+            raise ValueError("Quantized weights cannot be sharded. Set hardware=ddp, or model.quantization=null.")
+        return self

@@ -1,0 +1,188 @@
+"""The whole config of `stage=ppo`: what its groups of settings imply together, and which of them conflict."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import field
+from math import ceil
+from typing import Any, ClassVar, Literal, Self
+
+from pydantic import model_validator
+from pydantic_core import ArgsKwargs
+
+from ppo_lightning.config.base import settings
+from ppo_lightning.config.engines import BuiltinSettings, EngineSettings, check_engine
+from ppo_lightning.config.envs import EnvSettings, NoEnvironment
+from ppo_lightning.config.groups import (
+    AdapterSettings,
+    LoraSettings,
+    PromptSettings,
+    SamplingSettings,
+)
+from ppo_lightning.config.ppo import CriticSettings, MixSettings, PPOSettings, SharedCritic
+from ppo_lightning.config.rewards import NoReward, RewardErrorSettings, RewardSettings, SentimentReward
+from ppo_lightning.config.stage_base import StageConfig
+
+USUAL_KL_COEF, USUAL_IMPORTANCE_CAP = 0.04, 2.0
+NEW_LORA_BOOST, LORA_DECAY_STEPS = 10 / 3, 100
+"""PPO's rate for LoRA starts high and falls, which lets the KL penalty undo the changes that have earned nothing."""
+
+
+@settings
+class PPOConfig(StageConfig):
+    """Actor-critic PPO."""
+
+    stage: Literal["ppo"] = "ppo"
+    adapter: AdapterSettings = field(default_factory=LoraSettings)
+    critic: CriticSettings = field(default_factory=SharedCritic)
+    reward: RewardSettings = field(default_factory=SentimentReward)
+    env: EnvSettings = field(default_factory=NoEnvironment)
+    engine: EngineSettings = field(default_factory=BuiltinSettings)
+    sampling: SamplingSettings = field(default_factory=SamplingSettings)
+    ppo: PPOSettings = field(default_factory=PPOSettings)
+    mix: MixSettings = field(default_factory=MixSettings)
+    reward_errors: RewardErrorSettings = field(default_factory=RewardErrorSettings)
+
+    default_rates: ClassVar[dict[str, float]] = {"none": 3e-5, "lora": 3e-4, "prompt": 1e-2}
+    default_betas: ClassVar[tuple[float, float]] = (0.7, 0.99)
+    most_held_out: ClassVar[int] = 64
+
+    @property
+    def rows_a_step(self) -> int:
+        return self.ppo.rollout_size // self.group_size
+
+    def learning_rate(self, width: int, is_new_adapter: bool = False) -> float:
+        """A new adapter's product is zero, so the same rate moves it far less than one that has been trained."""
+        return super().learning_rate(width) * (NEW_LORA_BOOST if self._has_usual_lora_rate and is_new_adapter else 1)
+
+    @property
+    def decay_steps(self) -> int | None:
+        return self.optim.decay_steps or (LORA_DECAY_STEPS if self._has_usual_lora_rate else None)
+
+    @property
+    def _has_usual_lora_rate(self) -> bool:
+        return self.optim.lr is None and isinstance(self.adapter, LoraSettings)
+
+    @property
+    def kl_coef(self) -> float:
+        return USUAL_KL_COEF if self.ppo.kl.coef is None else self.ppo.kl.coef
+
+    def keep_choices_of(self, saved: Mapping[str, Any]) -> None:
+        super().keep_choices_of(saved)
+        if self.ppo.kl.coef is None:
+            self.ppo.kl.coef = saved["ppo"]["kl"]["coef"]
+
+    @property
+    def has_env(self) -> bool:
+        return self.env.kind != "none"
+
+    @property
+    def samples_here(self) -> bool:
+        return isinstance(self.engine, BuiltinSettings)
+
+    @property
+    def importance_cap(self) -> float | None:
+        """None means no correction, which only samples of the very policy that is trained can do without."""
+        is_on_policy = self.samples_here and not self.ppo.staleness
+        return self.ppo.importance_cap or (None if is_on_policy else USUAL_IMPORTANCE_CAP)
+
+    @property
+    def has_critic(self) -> bool:
+        return self.ppo.advantage == "gae"
+
+    @property
+    def group_size(self) -> int:
+        return self.ppo.group_size or (1 if self.has_critic else 4)
+
+    @property
+    def kl_term(self) -> str:
+        return self.ppo.kl.term or ("loss" if self.ppo.advantage == "grpo" else "reward")
+
+    @property
+    def minibatch_size(self) -> int:
+        return self.ppo.minibatch_size or self.ppo.rollout_size
+
+    @property
+    def updates_a_step(self) -> int:
+        return self.ppo.epochs * ceil(self.ppo.rollout_size / self.minibatch_size)
+
+    def idle_settings(self) -> Iterator[str]:
+        yield from super().idle_settings()
+        ppo, plain = self.ppo, PPOSettings()
+        if ppo.epochs == 1 and self.minibatch_size == ppo.rollout_size:
+            changed = {
+                "clip": ppo.clip != plain.clip,
+                "clip_high": ppo.clip_high,
+                "loss": ppo.loss != plain.loss,
+                "value_clip": ppo.value_clip != plain.value_clip,
+                "kl.stop": ppo.kl.stop,
+            }
+            for key in filter(changed.get, changed):
+                yield f"ppo.{key} acts from a step's second update on. Raise ppo.epochs, or set ppo.minibatch_size."
+        if self.critic.kind == "separate" and ppo.value_coef != plain.value_coef:
+            yield "ppo.value_coef hardly acts on a separate critic, whose pace is set by critic.lr and critic.head_lr."
+        if ppo.average_by == "prompt" and self.group_size == 1:
+            yield "ppo.average_by=prompt differs from sequence only with ppo.group_size above 1."
+        if not self.samples_here and self.hardware.max_rows:
+            yield "hardware.max_rows bounds the built-in engine's cache. For a server, set engine.concurrency."
+        if ppo.kl.horizon != plain.kl.horizon and ppo.kl.target is None:
+            yield "ppo.kl.horizon acts only with ppo.kl.target."
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        ppo = self.ppo
+        if self.sampling.temperature == 0:
+            raise ValueError("sampling.temperature=0 leaves PPO nothing to explore. Set it above 0.")
+        if self.sampling.top_k == 1:
+            raise ValueError("sampling.top_k=1 leaves PPO nothing to explore. Raise it, or set it to null.")
+        if self.minibatch_size > ppo.rollout_size:
+            raise ValueError(
+                f"ppo.minibatch_size={ppo.minibatch_size} is more than ppo.rollout_size={ppo.rollout_size}. Lower it."
+            )
+        if ppo.kl.target is not None and ppo.kl.coef == 0:
+            raise ValueError("ppo.kl.target cannot steer a coefficient of 0. Raise ppo.kl.coef, or remove the target.")
+        check_engine(self.engine, self.hardware, self.sampling)
+        if isinstance(self.adapter, PromptSettings) and not self.samples_here:
+            raise ValueError("A vLLM server cannot be given a soft prompt. Set adapter=lora, or engine=builtin.")
+        if self.mix.train is None and self.mix != MixSettings():
+            raise ValueError("The settings of mix do nothing without its text. Set mix.train.")
+        return self
+
+    @model_validator(mode="before")
+    @classmethod
+    def _leave_the_reward_to_an_environment(cls, given: Any) -> Any:
+        values = (given.kwargs or {}) if isinstance(given, ArgsKwargs) else given
+        if not isinstance(values, Mapping) or "reward" in values or "env" not in values:
+            return given
+        if values["env"] in (NoEnvironment(), {"kind": "none"}):
+            return given
+        values = {**values, "reward": NoReward()}
+        return ArgsKwargs((), values) if isinstance(given, ArgsKwargs) else values
+
+    @model_validator(mode="after")
+    def _check_env(self) -> Self:
+        if not self.has_env and self.ppo.turn_gamma != 1:
+            raise ValueError("ppo.turn_gamma discounts between turns, and without an env there is one. Remove it.")
+        if self.has_env and self.data.chat_template is False:
+            raise ValueError("An env holds a conversation, which needs a chat template. Remove data.chat_template.")
+        return self
+
+    @model_validator(mode="after")
+    def _check_advantage(self) -> Self:
+        ppo, plain = self.ppo, PPOSettings()
+        if ppo.rollout_size % self.group_size:
+            raise ValueError(
+                f"ppo.rollout_size={ppo.rollout_size} is not a whole number of groups of {self.group_size}. "
+                "Change it, or ppo.group_size."
+            )
+        if ppo.advantage != "grpo" and not ppo.divide_by_deviation:
+            raise ValueError("ppo.divide_by_deviation is for ppo.advantage=grpo. Remove it.")
+        if ppo.resample_rounds and self.group_size == 1:
+            raise ValueError("ppo.resample_rounds compares a prompt's completions. Raise ppo.group_size.")
+        if self.has_critic:
+            return self
+        if self.group_size == 1:
+            raise ValueError(f"ppo.advantage={ppo.advantage} compares a prompt's completions. Raise ppo.group_size.")
+        of_gae = ("gamma", "turn_gamma", "lam", "critic_lam", "whiten_advantages", "value_clip", "value_coef")
+        changed = [f"ppo.{key}" for key in of_gae if getattr(ppo, key) != getattr(plain, key)]
+        if changed := changed + ["critic"] * (self.critic != SharedCritic()):
+            raise ValueError(f"ppo.advantage={ppo.advantage} has no critic, so {changed[0]} does nothing. Remove it.")
+        return self
