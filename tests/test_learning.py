@@ -22,7 +22,7 @@ def test_default_job_turns_positive_at_a_small_kl(command):
     command("evaluate", "run=run", "samples=10")
     metrics = figures("run")
     assert metrics["reward/mean"]["start"]["value"] < 0.55
-    assert metrics["reward/mean"]["run"]["value"] >= 0.78
+    assert metrics["reward/mean"]["run"]["value"] >= 0.82
     assert metrics["kl"]["run"]["value"] <= 4.5
     assert metrics["diversity"]["run"]["value"] > 0.8 * metrics["diversity"]["start"]["value"]
 
