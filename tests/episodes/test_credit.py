@@ -89,7 +89,7 @@ def test_span_lands_on_the_token_that_completes_it(roomy):
         return [(0, 3, 1), (0, 5, 2), (4, 8, 4), (13, 14, 8), (15, 19, -16)]
 
     scores, episode = credited(player, reward_of(spans))
-    assert [player.sampler.formatter.decode([id_]) for id_ in episode.sequence.target_ids] == tokens
+    assert [player.sampler.formatter.decode([id_]) for id_ in episode.target_ids] == tokens
     assert episode.rewards == [1, 6, 0, 0, 0, 8, -16, 0] and scores.total.item() == -1
 
 
@@ -105,7 +105,7 @@ def test_span_lands_on_the_token_that_completes_it(roomy):
 def test_span_beside_reasoning_or_a_call_lands_on_its_own_text(roomy, before, after):
     player = scripted_player(roomy, [before + after, "a"], tools=[add])
     _, episode = credited(player, reward_of(lambda completion: [(0, 0, len(completion[0]["content"]), 1)]))
-    assert player.sampler.formatter.decode(episode.sequence.target_ids[: episode.rewards.index(1) + 1]) == before
+    assert player.sampler.formatter.decode(episode.target_ids[: episode.rewards.index(1) + 1]) == before
 
 
 def test_spans_are_weighted_like_their_term(roomy):

@@ -24,7 +24,7 @@ def player_for(folder, factory=Chatter, max_turns=5, **options):
 
 def assert_scored_as_sampled(player, episodes):
     drawn = torch.tensor([logprob for episode in episodes for logprob in episode.logprobs])
-    scored = player.sampler.engine.policy.logprobs([episode.sequence for episode in episodes])
+    scored = player.sampler.engine.policy.logprobs([x for episode in episodes for x in episode.sequences])
     torch.testing.assert_close(scored, drawn, atol=1e-4, rtol=0)
 
 

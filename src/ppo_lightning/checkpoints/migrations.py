@@ -5,6 +5,7 @@ fingerprint covers. Format 3 keys the optimizer's state by name, and names the c
 Format 4 adds a teacher, prefix rewards, and the share of the learning rate that keeps a step's KL in bounds.
 Format 5 lets a checkpoint be a folder, and lists under `shards` the tensors that the ranks have written into it.
 Format 6 adds the fingerprint and the format of each of `data.sources`.
+Format 7 lets an episode of a stored rollout have several sequences, and stores the episode's explanation.
 This module does not import torch, so that a command can read a run's settings quickly.
 """
 
@@ -17,7 +18,7 @@ from typing import Any
 from ppo_lightning.config.rewards import DEFAULT_TIMEOUT_S
 from ppo_lightning.errors import UserError
 
-FORMAT_VERSION = 6
+FORMAT_VERSION = 7
 """The format of run folders and checkpoints that this release writes."""
 
 Stored = dict[str, Any]
@@ -57,6 +58,8 @@ def migrate_checkpoint(stored: Stored) -> None:
         stored["shards"] = {}
     if version <= 5:
         stored["data"]["sources"] = {}
+    if version <= 6 and stored.get("next_rollout"):
+        _from_format_6(stored["next_rollout"])
     stored["format_version"] = FORMAT_VERSION
 
 
@@ -141,6 +144,17 @@ def _next_rollout(draw: Stored) -> Stored | None:
         "scores": draw.get("scores"),
         "first_rewards": draw.get("first_rewards"),
     }
+
+
+def _from_format_6(rollout: Stored) -> None:
+    episodes = json.loads(rollout["episodes"])
+    for episode in episodes:
+        episode["sequence_ids"] = [episode.pop("ids")]
+        episode["sequence_of_turn"] = [0] * len(episode["spans"])
+        episode["explanation"] = {}
+        if episode["interaction"]:
+            episode["interaction"]["openings"] = []
+    rollout["episodes"] = json.dumps(episodes)
 
 
 def stored_name_for_each(own: Mapping[str, Any], stored: Mapping[str, Any]) -> dict[str, str]:

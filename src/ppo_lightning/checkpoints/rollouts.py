@@ -7,7 +7,8 @@ from typing import Any
 
 from ppo_lightning.data.examples import Prompt
 from ppo_lightning.rewards.scores import Scores
-from ppo_lightning.rollout.episode import Episode, Interaction
+from ppo_lightning.rollout.episode import Episode, Interaction, Opening
+from ppo_lightning.rollout.explanation import Explanation
 from ppo_lightning.rollout.rollout import Rollout
 from ppo_lightning.rollout.source import SampledEpisodes
 from ppo_lightning.text.parsing import Turn
@@ -35,15 +36,16 @@ def restored_rollout(stored: dict[str, Any], train: Sequence[Prompt]) -> Sampled
 
 def _stored_episode(episode: Episode) -> dict[str, Any]:
     last_turn = episode.last_turn and episode.last_turn._asdict()
-    stored = asdict(replace(episode, environment=None)) | {"last_turn": last_turn}
-    del stored["explanation"]  # It is for the logs, and `runs.ahead` keeps it with them.
-    return stored
+    return asdict(replace(episode, environment=None)) | {"last_turn": last_turn}
 
 
 def _restored_episode(values: dict[str, Any]) -> Episode:
     episode = Episode(**values)
     episode.spans = tuple((start, end) for start, end in episode.spans)
-    episode.interaction = values["interaction"] and Interaction(**values["interaction"])
+    if interaction := values["interaction"]:
+        openings = [Opening(**opening) for opening in interaction["openings"]]
+        episode.interaction = Interaction(**interaction | {"openings": openings})
+    episode.explanation = Explanation(**values["explanation"])
     episode.last_turn = Turn(**values["last_turn"]) if episode.last_turn else None
     return episode
 

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
-from ppo_lightning.engines.runner import RequestQueue, Runner, suspend
+from ppo_lightning.engines.runner import Pacing, RequestQueue, Runner, suspend
 from ppo_lightning.kernels.fast_paths import FastPaths
 from ppo_lightning.text.parsing import Finish
 
@@ -32,6 +32,8 @@ class Request(NamedTuple):
     max_new_tokens: int
     stops: Callable[[Sequence[int]], bool] | None = None
     """Is called with the completion's tokens after each new one, and returns whether they end the completion."""
+    stop_strings: Sequence[str] = ()
+    """Texts at which `stops` is known to end the completion, so that a server samples no needless tokens."""
 
 
 @dataclass
@@ -67,17 +69,22 @@ class Engine(ABC):
         """
         return await suspend(request)
 
+    async def generate_together(self, requests: Sequence[Request]) -> list[Generation]:
+        """Like `generate`, for any number of requests that a coroutine makes at once."""
+        return await suspend([*requests]) if len(requests) > 1 else [await self.generate(x) for x in requests]
+
     def run(
         self,
         coroutines: Sequence[Coroutine[Any, Any, T]],
         idle_timer: Callable[[], AbstractContextManager[Any]] = nullcontext,
+        pacing: Pacing = Pacing(),  # noqa: B008
     ) -> list[T]:
         """Run the coroutines together, batching their requests, and return their results.
 
         `idle_timer` is entered whenever the engine is idle because coroutines await something else, such as a tool.
         """
         with self.open_queue(len(coroutines)) as queue:
-            return Runner(coroutines, queue, idle_timer).run()
+            return Runner(coroutines, queue, idle_timer, pacing).run()
 
     def generate_all(self, requests: Sequence[Request]) -> list[Generation]:
         return self.run([self.generate(request) for request in requests])

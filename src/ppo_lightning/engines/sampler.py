@@ -52,8 +52,13 @@ class Sampler(Generic[OwnEngine]):
         self.settings = settings
         self.eos_ids = eos_ids
         self._unwritten = formatter.unwritten_ids(eos_ids)
-        # A token holds at least a byte, so a stop string that has just ended lies within this many tokens.
-        self._stop_window = max((len(stop.encode()) for stop in settings.stop), default=0)
+        self._stop_strings = settings.stop
+
+    def with_stops(self, stop_strings: Sequence[str]) -> Self:
+        """Return a sampler whose completions also end at these strings."""
+        sampler = copy(self)
+        sampler._stop_strings = [*self._stop_strings, *stop_strings]
+        return sampler
 
     def of_source(self, name: str) -> Self:
         """Return the sampler that parses turns in the format of one of `data.sources`."""
@@ -114,21 +119,22 @@ class Sampler(Generic[OwnEngine]):
         highest = self.settings.max_new_tokens
         lowest = self.settings.lowest_limit or highest
         limit = lowest + derive_seed(seed, "limit") % (highest - lowest + 1)
-        may_stop = self.settings.stop or self.settings.sentence_after_words
-        return Request(
-            prompt, seed, min(limit, max_tokens - len(prompt)), partial(self._stops, prompt) if may_stop else None
-        )
+        may_stop = self._stop_strings or self.settings.sentence_after_words
+        stops = partial(self._stops, prompt) if may_stop else None
+        return Request(prompt, seed, min(limit, max_tokens - len(prompt)), stops, self._stop_strings)
 
     def _stops(self, prompt: Sequence[int], tokens: Sequence[int]) -> bool:
         return self._ends_in_stop(prompt, tokens) or self._ends_sentence(prompt, tokens)
 
     def _ends_in_stop(self, prompt: Sequence[int], tokens: Sequence[int]) -> bool:
-        if not self._stop_window:
+        if not self._stop_strings:
             return False
-        earlier = tokens[: -self._stop_window]
-        latest = tokens[-self._stop_window :]
+        # A token holds at least a byte, so a stop string that has just ended lies within this many tokens.
+        window = max(len(stop.encode()) for stop in self._stop_strings)
+        earlier = tokens[:-window]
+        latest = tokens[-window:]
         text = self.formatter.decode(latest, after=[*prompt[-4:], *earlier[-4:]])
-        return any(stop in text for stop in self.settings.stop)
+        return any(stop in text for stop in self._stop_strings)
 
     def _ends_sentence(self, prompt: Sequence[int], tokens: Sequence[int]) -> bool:
         if self.settings.sentence_after_words is None:
@@ -167,7 +173,7 @@ class Sampler(Generic[OwnEngine]):
         """Return the text before the first stop string, and that string."""
         text = self.formatter.decode(self.written(tokens[:-1] if finish == "eos" else tokens), after=prompt)
         end, stop = min(
-            ((text.index(stop), stop) for stop in self.settings.stop if stop in text), default=(len(text), "")
+            ((text.index(stop), stop) for stop in self._stop_strings if stop in text), default=(len(text), "")
         )
         # A space at the start of a turn belongs to the chat format.
         return text[:end].removeprefix(" ") if self.formatter.format.chat and not is_begun else text[:end], stop
@@ -178,7 +184,7 @@ class Sampler(Generic[OwnEngine]):
     def _settled(self, text: str) -> str:
         """Return `text` without an ending that may yet become a stop string, or is half a character."""
         text = text.rstrip("\N{REPLACEMENT CHARACTER}")
-        begun = (n for stop in self.settings.stop for n in range(1, len(stop)) if text.endswith(stop[:n]))
+        begun = (n for stop in self._stop_strings for n in range(1, len(stop)) if text.endswith(stop[:n]))
         return text[: len(text) - max(begun, default=0)]
 
 
@@ -211,7 +217,7 @@ def open_sampler(
         return builtin_sampler(policy, formatter, settings, readout, trains)
     settings = _within_context(settings, policy.context)
     eos_ids, decoding = _decoding(policy.eos_ids, formatter, settings)
-    remote = VllmEngine(policy, engine, decoding, settings.stop)
+    remote = VllmEngine(policy, engine, decoding)
     if not trains:
         with ExitStack() as unless_it_works:
             unless_it_works.callback(remote.close)
@@ -228,7 +234,7 @@ def sampler_without_weights(
         return None
     settings = _within_context(settings, source.sampling_context())
     eos_ids, decoding = _decoding(source.eos_ids(), formatter, settings)
-    served = ServedEngine(ranks, engine, decoding, settings.stop)
+    served = ServedEngine(ranks, engine, decoding)
     return Sampler(served, formatter, settings, eos_ids) if served.started_on(source) else None
 
 

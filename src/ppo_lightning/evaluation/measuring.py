@@ -118,9 +118,9 @@ class Evaluator:
                 measures.setdefault(name, [nan] * len(starts))[first : first + size] = values.tolist()
         if np.isnan(measures.get("reward", [])).any():
             measures["unjudged_share"] = np.isnan(measures["reward"]).astype(float).tolist()
-        measures["length"] = [episode.sequence.targets for episode in episodes]
+        measures["length"] = [len(episode.target_ids) for episode in episodes]
         measures["cut_share"] = [float(episode.finish == "length") for episode in episodes]
-        measures["diversity"] = diversity([episode.sequence.target_ids for episode in episodes])
+        measures["diversity"] = diversity([episode.target_ids for episode in episodes])
         measures |= interaction_measures(episodes)
         return ModelResults(episodes, {name: np.reshape(flat, (-1, config.samples)) for name, flat in measures.items()})
 
@@ -136,7 +136,7 @@ class Evaluator:
 
     def _logprobs(self, policy: Policy, episodes: list[Episode]) -> np.ndarray:
         """Return the total log-probability of the policy's turns in each episode, [prompts, samples]."""
-        sequences = [episode.sequence for episode in episodes]
+        sequences = [sequence for episode in episodes for sequence in episode.sequences]
         logprobs = policy.logprobs(sequences, self.config.sampling.temperature or 1.0).cpu()
-        sums = completion_sums(logprobs, torch.tensor([sequence.targets for sequence in sequences]))
+        sums = completion_sums(logprobs, torch.tensor([len(episode.target_ids) for episode in episodes]))
         return sums.view(-1, self.config.samples).double().numpy()

@@ -32,8 +32,9 @@ class TeacherKL:
     def __call__(self, policy: Policy, prompts: Sequence[Prompt], episodes: Sequence[Episode]) -> Tensor:
         """Return the KL in nats, [episodes]."""
         sequences = [
-            episode.sequence._replace(transcripts={"teacher": self.transcriber(prompt.record, episode)})
+            sequence._replace(transcripts={"teacher": transcript})
             for prompt, episode in zip(prompts, episodes, strict=True)
+            for sequence, transcript in zip(episode.sequences, self.transcriber(prompt.record, episode), strict=True)
         ]
         kl = self.teacher.kl(policy, sequences, self.temperature).cpu()
-        return completion_sums(kl, torch.tensor([sequence.targets for sequence in sequences]))
+        return completion_sums(kl, torch.tensor([len(episode.target_ids) for episode in episodes]))

@@ -16,7 +16,7 @@ def without_rounding(log_ratio: Tensor) -> Tensor:
 
     Otherwise whitening and Adam would amplify mere rounding errors into a full-sized update.
     """
-    return log_ratio * (log_ratio.abs().max() >= LOGPROB_ROUNDING)
+    return log_ratio * (log_ratio.abs() >= LOGPROB_ROUNDING).any()
 
 
 def with_kl_penalty(rewards: Tensor, log_ratio: Tensor, kl_coef: float) -> Tensor:
@@ -68,11 +68,11 @@ def turn_discounts(turn_lengths: Tensor, turn_gamma: float) -> Tensor:
 def with_totals(rewards: Tensor, lengths: Tensor, scales: Tensor, totals: Tensor) -> Tensor:
     """Scale `rewards` [tokens] by episode, and set each episode's last reward so that its sum equals `totals`.
 
-    `lengths`, `scales` and `totals` are [episodes].
+    `lengths`, `scales` and `totals` are [episodes]. An episode may have no token.
     """
-    last = lengths.cumsum(0) - 1
+    last = (lengths.cumsum(0) - 1)[lengths > 0]
     earlier = (rewards * scales.repeat_interleave(lengths)).index_fill(0, last, 0.0)
-    return earlier.index_add(0, last, totals - completion_sums(earlier, lengths))
+    return earlier.index_add(0, last, (totals - completion_sums(earlier, lengths))[lengths > 0])
 
 
 def whiten(values: Tensor) -> Tensor:

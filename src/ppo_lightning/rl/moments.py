@@ -19,6 +19,8 @@ class RunningMoments(nn.Module):
 
     def update(self, batch: Tensor) -> None:
         """Add `batch`, which is [rows, *shape], to the statistics."""
+        if not len(batch):
+            return
         self.count += len(batch)
         share = len(batch) / self.count
         shift = batch.mean(0) - self.mean

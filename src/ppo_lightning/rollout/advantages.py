@@ -93,7 +93,11 @@ def _gae(rewards: Rewards, rollout: Rollout, config: PPOConfig) -> Columns:
     is_judged = rollout.is_token_judged
 
     def estimate(values: Tensor, lam: float) -> tuple[Tensor, Tensor]:
-        return gae(rewards.tokens, values, rollout.lengths, ppo.gamma, lam, discounts)
+        """Credit flows back through an episode's turns in their order, from one sequence into another."""
+        lengths = rollout.lengths[rollout.lengths > 0]
+        in_order = rollout.by_turn(rewards.tokens), rollout.by_turn(values)
+        advantages, returns = gae(*in_order, lengths, ppo.gamma, lam, discounts)
+        return rollout.by_sequence(advantages), rollout.by_sequence(returns)
 
     # The reward of the text so far is added to the critic's value, and the critic learns only what remains.
     from_prefixes = torch.zeros_like(values)

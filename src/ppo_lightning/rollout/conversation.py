@@ -1,7 +1,7 @@
 """Adapting the user's environment and tools, which work with text, to the episode loop, which works with tokens."""
 
 import sys
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Mapping
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from functools import partial
@@ -195,10 +195,12 @@ def _contents(messages: list[Message]) -> list[str]:
     return [turn["content"] for turn in messages]
 
 
-def with_tools(formatter: Formatter, record: Record, tools: list[dict[str, Any]]) -> Formatter:
-    """Return the formatter for a row, whose chat template describes these tools."""
-    formatter = formatter.of_source(record.source)
-    return formatter.with_variables({**record.variables, "tools": tools} if tools else record.variables)
+def with_tools(
+    formatter: Formatter, record: Record, tools: list[dict[str, Any]], variables: Mapping[str, Any] | None = None
+) -> Formatter:
+    """Return the formatter for a row, whose chat template describes these tools and gets any further `variables`."""
+    variables = {**record.variables, **(variables or {})}
+    return formatter.of_source(record.source).with_variables(variables | {"tools": tools} if tools else variables)
 
 
 def fitting_opening(record: Record, opening: str, formatter: Formatter, settings: EpisodeSettings) -> str:

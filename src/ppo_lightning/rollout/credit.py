@@ -26,10 +26,12 @@ def score_episodes(
 ) -> Scores:
     """Score the episodes, and update their rewards: a span's score goes to its last token, and the rest to the end."""
     records = records_of(prompts, episodes)
-    of_environment = [_environment_result(episode) for episode in episodes if episode.interaction]
+    of_environment = [
+        _environment_result(episode, reward.on_error.score) for episode in episodes if episode.interaction
+    ]
     scores = reward.score(records, [record.completion for record in records], of_environment or None)
     for episode, total, spans in zip(episodes, scores.standardised.tolist(), scores.spans, strict=True):
-        if math.isnan(total):
+        if math.isnan(total) or not episode.spans:
             continue
         for span in spans:
             episode.rewards[_last_token(span, episode, sampler)] += span.score
@@ -60,7 +62,7 @@ def _prefix_rewards(
 ) -> list[float] | None:
     weighted = []
     for weight, prefixes in of_models:
-        scores = prefixes.before_each(sampler.formatter.tokenizer, episode.sequence.target_ids)
+        scores = prefixes.before_each(sampler.formatter.tokenizer, episode.target_ids)
         if scores is None:
             return None
         weighted.append([weight * score for score in scores])
@@ -72,8 +74,10 @@ def records_of(prompts: Sequence[Prompt], episodes: Sequence[Episode]) -> list[R
     return [episode.record(prompt.record) for prompt, episode in zip(prompts, episodes, strict=True)]
 
 
-def _environment_result(episode: Episode) -> RewardResult:
+def _environment_result(episode: Episode, failure_score: float | None) -> RewardResult:
     assert episode.interaction is not None
+    if not episode.spans:  # An agent has failed before its first call, so no token holds the score.
+        return RewardResult(failure_score or 0.0, episode.failure)
     is_scored = episode.interaction.gives_rewards or episode.failure
     return RewardResult(sum(episode.rewards) if is_scored else math.nan, episode.failure)
 
@@ -89,9 +93,10 @@ def _last_token(span: Span, episode: Episode, sampler: Sampler[Engine]) -> int:
         content = messages[index]["content"]
         turn = sum(message["role"] == "assistant" for message in messages[:index])
     start, end = episode.spans[turn]
+    ids = episode.ids_of(turn)
 
     def text(tokens: int) -> str:
-        return sampler.formatter.decode(sampler.written(episode.ids[start : start + tokens]), after=episode.ids[:start])
+        return sampler.formatter.decode(sampler.written(ids[start : start + tokens]), after=ids[:start])
 
     whole = text(end - start)
     wanted = whole[: _place_in_turn(span.end, content, whole)]

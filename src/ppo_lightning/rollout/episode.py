@@ -2,15 +2,29 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any
 
 from ppo_lightning.data.layouts.messages import further_fields
 from ppo_lightning.data.record import Record
 from ppo_lightning.engines.engine import Generation
 from ppo_lightning.rollout.explanation import Explanation
-from ppo_lightning.text.conversations import Message
+from ppo_lightning.text.conversations import Message, message
 from ppo_lightning.text.parsing import Finish, Turn
 from ppo_lightning.text.sequences import Tokens
+
+NO_TURN = Tokens([0, 0], ())
+"""The sequence of an episode without a turn. It has no targets, and gives every rank and minibatch a pass to make."""
+
+
+@dataclass
+class Opening:
+    """The request with which an agent has started a sequence."""
+
+    messages: list[Message]
+    tools: list[dict[str, Any]]
+    variables: dict[str, Any]
+    """The request's own variables for the chat template."""
 
 
 @dataclass
@@ -18,7 +32,7 @@ class Interaction:
     """An episode with an environment, as a conversation."""
 
     messages: list[Message]
-    """The prompt's messages and all that follow. In a finished episode, the last message is the policy's."""
+    """The prompt's messages, and then each turn after the observations that it answers."""
     first_turn: int
     """The index of the policy's first message."""
     tools: list[dict[str, Any]]
@@ -33,20 +47,26 @@ class Interaction:
     """How the environment failed, if it did."""
     seconds: float = 0.0
     """The time spent in the environment and its tools."""
+    openings: list[Opening] = field(default_factory=list)
+    """With an agent, how each of the episode's sequences began."""
 
 
 @dataclass
 class Episode:
-    """A prompt with the policy's turns, the observations between them, and their rewards."""
+    """A prompt with the policy's turns, the observations between them, and their rewards.
 
-    ids: list[int]
-    """The prompt's tokens, and all that follow. They are only ever appended."""
+    Its tokens are one sequence, unless an agent has rewritten its history or has held several conversations.
+    """
+
     row: str
     """Where the prompt is in the data."""
     group: int
     """The episodes of a rollout that have the same prompt have the same group."""
+    sequence_ids: list[list[int]] = field(default_factory=list)
+    """Each sequence's prompt, and all that follows it. Tokens are only ever appended."""
+    sequence_of_turn: list[int] = field(default_factory=list)
     spans: tuple[tuple[int, int], ...] = ()
-    """The policy's turns, as [start, end) in `ids`. The lists below have an entry for each of their tokens."""
+    """Each turn, as [start, end) in its sequence. The lists below have an entry for each token of each turn."""
     logprobs: list[float] = field(default_factory=list)
     """The sampler's log-probabilities."""
     entropies: list[float] = field(default_factory=list)
@@ -72,9 +92,11 @@ class Episode:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"environment": None}
 
-    def add_turn(self, generation: Generation, turn: Turn) -> None:
-        self.spans += ((len(self.ids), len(self.ids) + len(generation.tokens)),)
-        self.ids += generation.tokens
+    def add_turn(self, prompt: Sequence[int], generation: Generation, turn: Turn, sequence: int = 0) -> None:
+        """`prompt` begins with all the tokens of `sequence`, unless that is the number of a new sequence."""
+        self.sequence_ids[sequence : sequence + 1] = [[*prompt, *generation.tokens]]
+        self.sequence_of_turn.append(sequence)
+        self.spans += ((len(prompt), len(prompt) + len(generation.tokens)),)
         self.logprobs += generation.logprobs
         self.entropies += generation.entropies
         self.rewards += [0.0] * len(generation.tokens)
@@ -91,9 +113,50 @@ class Episode:
     def failure(self) -> str:
         return self.interaction.failure if self.interaction else ""
 
+    def ids_of(self, turn: int) -> list[int]:
+        """Return the tokens of the sequence that holds a turn."""
+        return self.sequence_ids[self.sequence_of_turn[turn]]
+
+    def opening_of(self, turn: int) -> Opening | None:
+        """With an agent, return how the sequence that holds a turn began."""
+        openings = self.interaction.openings if self.interaction else []
+        return openings[self.sequence_of_turn[turn]] if openings else None
+
     @property
-    def sequence(self) -> Tokens:
-        return Tokens(self.ids, self.spans, self.sampling_masks)
+    def ids(self) -> list[int]:
+        """The tokens of the sequence that holds the last turn."""
+        return self.ids_of(-1)
+
+    @property
+    def turns_by_sequence(self) -> list[list[int]]:
+        """The turns of each of `sequences`, which are in the order of their last turns. The last token stays last."""
+        turns: list[list[int]] = [[] for _ in self.sequence_ids]
+        for turn, sequence in enumerate(self.sequence_of_turn):
+            turns[sequence].append(turn)
+        return sorted(turns, key=max)
+
+    @property
+    def sequences(self) -> list[Tokens]:
+        """What the models read. Each token that the policy wrote is a target in exactly one of these."""
+        sequences = []
+        for turns in self.turns_by_sequence:
+            masks = self.sampling_masks and [self.sampling_masks[place] for place in self.places_of(turns)]
+            sequences.append(Tokens(self.ids_of(turns[0]), tuple(self.spans[turn] for turn in turns), masks))
+        return sequences or [NO_TURN]
+
+    def places_of(self, turns: Sequence[int]) -> list[int]:
+        """Return where these turns' tokens are in the lists that have an entry for each token."""
+        starts = [*accumulate(self.turn_lengths, initial=0)]
+        return [place for turn in turns for place in range(starts[turn], starts[turn + 1])]
+
+    @property
+    def turn_ids(self) -> list[list[int]]:
+        return [self.ids_of(turn)[start:end] for turn, (start, end) in enumerate(self.spans)]
+
+    @property
+    def target_ids(self) -> list[int]:
+        """The tokens that the policy wrote, turn by turn."""
+        return [id_ for ids in self.turn_ids for id_ in ids]
 
     @property
     def turn_lengths(self) -> list[int]:
@@ -106,11 +169,13 @@ class Episode:
 
     def record(self, prompt: Record) -> Record:
         """Return what a reward scores: the last turn, after all that came before it."""
-        ids = self.ids[self.spans[0][0] :]
+        sequence = self.sequences[-1]
+        ids = sequence.ids[sequence.spans[0][0] :] if sequence.spans else []
         record = prompt._replace(completion=self.text, ids=ids, sampled=self.last_turn, reply_fields={}, rejected=None)
         if self.interaction is None:
             return record
-        *before, last = self.interaction.messages
+        messages = self.interaction.messages
+        *before, last = messages if self.spans else [*messages, message("assistant", "")]
         tools = self.interaction.tools
         return record._replace(
             prompt=before,

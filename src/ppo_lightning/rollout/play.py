@@ -32,18 +32,19 @@ class Observation(NamedTuple):
 
 async def play(sampler: Sampler[Engine], env: "TokenEnvironment", start: EpisodeStart) -> Episode:
     """Alternate the policy's turns with the environment's observations, until the environment ends the episode."""
-    episode = Episode(await env.reset(), start.prompt.record.row.where, start.group)
+    episode = Episode(start.prompt.record.row.where, start.group)
+    prompt = tuple(await env.reset())
     for number in count():
         seed = derive_seed(start.seed, "turn", number) if number else start.seed
-        generation = await sampler.engine.generate(sampler.request(tuple(episode.ids), seed, env.max_tokens))
-        turn = sampler.turn(episode.ids, generation, env.has_begun_turn, env.tools)
-        episode.add_turn(generation, turn)
+        generation = await sampler.engine.generate(sampler.request(prompt, seed, env.max_tokens))
+        turn = sampler.turn(prompt, generation, env.has_begun_turn, env.tools)
+        episode.add_turn(prompt, generation, turn)
 
         observation = await env.step(turn, episode)
         episode.rewards[-1] += observation.reward
         if observation.ids is None:
             break
-        episode.ids += observation.ids
+        prompt = (*episode.ids, *observation.ids)
     return episode
 
 

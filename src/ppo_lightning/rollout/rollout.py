@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import zip_longest
+from itertools import accumulate, chain
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from ppo_lightning.rollout.samples import as_sample
 from ppo_lightning.text.sequences import Tokens
 
 Columns = Mapping[str, Tensor]
-"""Named float32 tensors of shape [tokens], with a value for each token that the policy wrote, end to end."""
+"""Named float32 tensors of shape [tokens], with a value for each target of each sequence, end to end."""
 
 
 @dataclass(frozen=True)
@@ -32,23 +32,41 @@ class Rollout:
     """The rewards before any group was resampled, [episodes]."""
     columns: Columns = field(default_factory=dict)
     """What the token scorers have added, such as `logprobs`, `reference_logprobs` and `values`."""
-    transcripts: Sequence[Mapping[str, Tokens]] = ()
-    """Each episode as a teacher or a critic reads it, once the tokens are scored."""
+    transcripts: Sequence[Sequence[Mapping[str, Tokens]]] = ()
+    """Each episode's sequences as a teacher or a critic reads them, once the tokens are scored."""
 
     @cached_property
-    def sequences(self) -> list[Tokens]:
-        pairs = zip_longest(self.episodes, self.transcripts)
-        return [episode.sequence._replace(transcripts=transcripts or {}) for episode, transcripts in pairs]
+    def sequences(self) -> list[list[Tokens]]:
+        """The sequences of each episode."""
+        sequences = [episode.sequences for episode in self.episodes]
+        for own, transcripts in zip(sequences, self.transcripts, strict=False):
+            own[:] = (sequence._replace(transcripts=read) for sequence, read in zip(own, transcripts, strict=True))
+        return sequences
 
     @cached_property
     def lengths(self) -> Tensor:
         """How many tokens the policy wrote, [episodes]."""
-        return torch.tensor([sequence.targets for sequence in self.sequences])
+        return torch.tensor([len(episode.rewards) for episode in self.episodes])
+
+    def by_turn(self, column: Tensor) -> Tensor:
+        """Return a column in the order in which its tokens were written. An agent's sequences may take turns."""
+        return torch.empty_like(column).index_copy(0, self._places, column)
+
+    def by_sequence(self, values: Tensor) -> Tensor:
+        """The inverse of `by_turn`."""
+        return values[self._places]
+
+    @cached_property
+    def _places(self) -> Tensor:
+        places = []
+        for start, episode in zip(accumulate(self.lengths.tolist(), initial=0), self.episodes, strict=False):
+            places += [start + place for place in episode.places_of([*chain(*episode.turns_by_sequence)])]
+        return torch.tensor(places, dtype=torch.long)
 
     @property
     def turn_lengths(self) -> Tensor:
         """[turns]"""
-        return torch.tensor([length for episode in self.episodes for length in episode.turn_lengths])
+        return torch.tensor([length for episode in self.episodes for length in episode.turn_lengths]).long()
 
     @property
     def is_truncated(self) -> Tensor:
@@ -66,8 +84,8 @@ class Rollout:
         return completion_sums(self.columns["logprobs"] - self.columns["reference_logprobs"], self.lengths)
 
     def joined(self, per_token: Callable[[Episode], Iterable[float]]) -> Tensor:
-        """Concatenate the per-token lists of all episodes into one tensor, [tokens]."""
-        return torch.tensor([value for episode in self.episodes for value in per_token(episode)])
+        """Concatenate the per-token lists of all episodes into a column."""
+        return self.by_sequence(torch.tensor([value for episode in self.episodes for value in per_token(episode)]))
 
     def replaced(self, rows: Sequence[int], others: "Rollout") -> "Rollout":
         """Return a copy with the episodes at `rows` replaced by `others`, which take over their group numbers."""
@@ -81,7 +99,7 @@ class Rollout:
     def samples(self, **figures: Tensor) -> list[dict[str, Any]]:
         """Return each episode as the logs have it, with any further `figures` of shape [episodes]."""
         figures = {"reward": self.scores.total, "kl": self.kl, "length": self.lengths, **figures}
-        values = self.columns["values"].split(self.lengths.tolist()) if "values" in self.columns else None
+        values = self.by_turn(self.columns["values"]).split(self.lengths.tolist()) if "values" in self.columns else None
         samples = []
         for row, (prompt, episode) in enumerate(zip(self.prompts, self.episodes, strict=True)):
             sample = as_sample(prompt.record, episode, values[row].tolist() if values else None)

@@ -21,6 +21,7 @@ def as_sample(prompt: Record, episode: Episode, values: Sequence[float] | None =
     if interaction := episode.interaction:
         sample["prompt"] = interaction.messages[: interaction.first_turn]
         sample["turns"] = _turn_figures(episode, values)
+        optional["sequences"] = _sequences(episode) if len(interaction.openings) > 1 else []
         optional["last_observation"] = interaction.last_observation
     else:
         optional["limit"] = "sampling.max_new_tokens" if episode.finish == "length" else ""
@@ -37,6 +38,13 @@ def _turn_figures(episode: Episode, values: Sequence[float] | None) -> list[dict
     return turns
 
 
+def _sequences(episode: Episode) -> list[dict[str, Any]]:
+    """Return each of an agent's sequences, in the order in which they began, with its first prompt and its turns."""
+    assert episode.interaction is not None
+    pairs = zip(episode.interaction.openings, sorted(episode.turns_by_sequence), strict=True)
+    return [{"prompt": opening.messages, "turns": turns} for opening, turns in pairs]
+
+
 def _parsed_message(episode: Episode) -> Message | None:
     """Return a single turn as a message, if it has calls or reasoning that its text alone does not mark."""
     parsed = episode.last_turn.as_message() if episode.last_turn else None
@@ -50,8 +58,10 @@ def interaction_measures(episodes: Sequence[Episode]) -> dict[str, list[float]]:
         return {}
     numbers = [episode.explanation.info_numbers for episode in episodes]
     names = dict.fromkeys(name for own in numbers for name in own)
+    is_agent = any(interaction.openings for interaction in interactions)
     return {
         "turns": [len(episode.spans) for episode in episodes],
+        **({"sequences": [len(episode.sequence_ids) for episode in episodes]} if is_agent else {}),
         "calls": [interaction.calls for interaction in interactions],
         "failed_calls": [interaction.failed_calls for interaction in interactions],
         "truncated_share": [float(interaction.is_truncated) for interaction in interactions],

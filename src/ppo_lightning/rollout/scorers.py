@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -68,9 +69,9 @@ class TokenScoring:
         ]
         return replace(rollout, columns={name: column for score in scorers for name, column in score(rollout).items()})
 
-    def logprobs(self, sequences: list[Tokens]) -> Tensor:
+    def logprobs(self, episodes: list[list[Tokens]]) -> Tensor:
         """Return the log-probabilities of the targets under the policy as it is now, [tokens]."""
-        return self._over(sequences, partial(self.models.policy.logprobs, temperature=self._temperature))
+        return self._over(episodes, partial(self.models.policy.logprobs, temperature=self._temperature))
 
     def teacher_kl(self, rollout: Rollout) -> Tensor:
         """Return the KL to the teacher, [episodes]. A training step measures it in its updates, which saves a pass."""
@@ -104,9 +105,10 @@ class TokenScoring:
 
     def _teacher(self, rollout: Rollout) -> Columns:
         """A local teacher's logits are too many to keep, so the loss computes them."""
-        columns = {"is_taught": is_read(rollout.sequences)} if self.teacher else {}
+        sequences = [*chain(*rollout.sequences)]
+        columns = {"is_taught": is_read(sequences)} if self.teacher else {}
         if isinstance(self.teacher, ServedTeacher):
-            columns["teacher_logprobs"] = self.ranks.map_tensors(self.teacher.logprobs, rollout.sequences)
+            columns["teacher_logprobs"] = self.ranks.map_tensors(self.teacher.logprobs, sequences)
         return columns
 
     @property
@@ -117,11 +119,11 @@ class TokenScoring:
     def _temperature(self) -> float:
         return self.config.sampling.temperature
 
-    def _over(self, sequences: list[Tokens], score: Callable[[list[Tokens]], Tensor]) -> Tensor:
+    def _over(self, episodes: list[list[Tokens]], score: Callable[[list[Tokens]], Tensor]) -> Tensor:
         """Share out the forward passes among the ranks.
 
         In bf16 a row's result depends on its batch. Scoring in the first epoch's minibatches makes the first ratio 1.
         """
-        size = len(sequences) if self._is_float32 else self.config.minibatch_size
-        batches = (sequences[start : start + size] for start in range(0, len(sequences), size))
+        size = len(episodes) if self._is_float32 else self.config.minibatch_size
+        batches = ([*chain(*episodes[start : start + size])] for start in range(0, len(episodes), size))
         return torch.cat([self.ranks.map_tensors(score, batch) for batch in batches])

@@ -6,9 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ppo_lightning.rollout.rollout import Columns
+from ppo_lightning.rollout.rollout import Rollout
 from ppo_lightning.text.formatter import Formatter
-from ppo_lightning.text.sequences import Tokens
 
 DECIMALS = 3
 INCOMPLETE = "\ufffd"
@@ -22,21 +21,23 @@ TokenTexts = Callable[[Sequence[int]], list[str]]
 class TokenFigures:
     """Holds a rollout's columns, and writes out only the episodes that are asked for, since few are logged."""
 
-    def __init__(self, sequences: Sequence[Tokens], columns: Columns) -> None:
-        self.sequences = sequences
+    def __init__(self, rollout: Rollout) -> None:
+        self.turn_ids = [episode.turn_ids for episode in rollout.episodes]
+        columns = rollout.columns
         named: Mapping[str, Tensor | None] = {
             "advantage": columns.get("advantages"),
             "value": columns["values"] + columns.get("prefix_values", 0) if "values" in columns else None,
             "kl": columns["logprobs"] - columns["reference_logprobs"],
             "teacher_kl": columns.get("teacher_kl"),
         }
-        lengths = [sequence.targets for sequence in sequences]
-        self._figures = {name: column.split(lengths) for name, column in named.items() if column is not None}
+        lengths = rollout.lengths.tolist()
+        self._figures = {
+            name: rollout.by_turn(column).split(lengths) for name, column in named.items() if column is not None
+        }
 
     def of(self, row: int, texts: TokenTexts) -> dict[str, list[Any]]:
         """Return a sample's `tokens`: each token's text, the number of tokens in each turn, and each known figure."""
-        sequence = self.sequences[row]
-        turns = [texts(sequence.ids[start:end]) for start, end in sequence.spans]
+        turns = [texts(ids) for ids in self.turn_ids[row]]
         tokens: dict[str, list[Any]] = {"text": [text for turn in turns for text in turn], "turns": [*map(len, turns)]}
         for name, by_row in self._figures.items():
             if by_row[row].isfinite().all():

@@ -5,12 +5,14 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 
 from ppo_lightning.data.examples import Prompt
 from ppo_lightning.data.layouts.templates import PromptTemplate
 from ppo_lightning.data.record import Record
+from ppo_lightning.errors import UserError
 from ppo_lightning.rollout.conversation import with_opening, with_tools
-from ppo_lightning.rollout.episode import Episode, Interaction
+from ppo_lightning.rollout.episode import NO_TURN, Episode, Interaction, Opening
 from ppo_lightning.teachers.finding import TeacherSource
 from ppo_lightning.teachers.vocabulary import TokenMap
 from ppo_lightning.text.conversations import Message, Text, is_unfinished
@@ -49,19 +51,32 @@ class Transcriber:
             elif self.context:
                 self.context.render(prompt.record.row)
 
-    def __call__(self, record: Record, episode: Episode) -> Tokens:
+    def __call__(self, record: Record, episode: Episode) -> list[Tokens]:
+        """Return a transcript for each of the episode's sequences."""
+        return [self._transcript(record, episode, turns) for turns in episode.turns_by_sequence] or [NO_TURN]
+
+    def _transcript(self, record: Record, episode: Episode, turns: list[int]) -> Tokens:
         """The transcript ends at the reader's limit, or with the first token that the reader does not have."""
-        ids = self.prompt_ids(record, episode.ids[: episode.spans[0][0]], episode.interaction)
-        self._require_room(record, len(ids), 1)
+        own = episode.ids_of(turns[0])
+        prompt = own[: episode.spans[turns[0]][0]]
         limit = self.limit or sys.maxsize
+        if opening := episode.opening_of(turns[0]):
+            ids = self._opening_ids(record, prompt, opening)
+            if len(ids) >= limit:  # An agent's prompts grow with what the policy writes, and must not stop the run.
+                return NO_TURN
+        else:
+            ids = self.prompt_ids(record, prompt, episode.interaction)
+            self._require_room(record, len(ids), 1)
         spans: list[tuple[int, int]] = []
-        for turn, (start, end) in enumerate(episode.spans):
-            if turn:
-                observation = self._observation_ids(record, episode, turn, ids[-1])
+        for earlier, turn in pairwise([-1, *turns]):
+            start, end = episode.spans[turn]
+            if spans:
+                between = own[episode.spans[earlier][1] : start]
+                observation = between if self._has_same_format else self._observation(record, episode, turn, ids[-1])
                 if len(ids) + len(observation) >= limit:
                     break
                 ids += observation
-            written = self._translated(episode.ids[start:end])[: limit - len(ids)]
+            written = self._translated(own[start:end])[: limit - len(ids)]
             known = written.index(None) if None in written else len(written)
             spans.append((len(ids), len(ids) + min(known + 1, len(written))))
             # A last token is only predicted and never fed, so any id may stand in for an unknown one.
@@ -103,14 +118,27 @@ class Transcriber:
                 prompt = f"{context}\n\n{prompt}"
         return formatter.whole_prompt_ids(prompt)
 
-    def _observation_ids(self, record: Record, episode: Episode, turn: int, last_token: int) -> list[int]:
-        """Return the tokens that come before the policy's `turn`."""
-        if self._has_same_format:
-            return episode.ids[episode.spans[turn - 1][1] : episode.spans[turn][0]]
+    def _opening_ids(self, record: Record, ids: list[int], opening: Opening) -> list[int]:
+        """Like `prompt_ids`, for the request with which an agent has started a sequence."""
+        if self._has_same_format and self.context is None:
+            return list(ids)
+        if opening.tools and self.formatter.family.written_call != self.of_policy.family.written_call:
+            raise UserError(
+                "The agent offers tools, and the teacher writes tool calls in another form than the policy. "
+                "Choose a teacher of the policy's family, or give both models one template with data.chat_template."
+            )
+        messages = opening.messages
+        if context := self.context and self.context.render(record.row):
+            messages = with_opening(record._replace(prompt=messages), context)
+        return with_tools(self.formatter, record, opening.tools, opening.variables).new_turn_ids(messages)
+
+    def _observation(self, record: Record, episode: Episode, turn: int, last_token: int) -> list[int]:
+        """Return the reader's tokens that come before the policy's `turn`."""
         assert episode.interaction is not None and self.tokens is not None
         messages: list[Message] = episode.interaction.messages[episode.interaction.first_turn :]
         places = [place for place, message in enumerate(messages) if message["role"] == "assistant"]
-        formatter = with_tools(self.formatter, record, episode.interaction.tools)
+        opening = episode.opening_of(turn) or Opening([], episode.interaction.tools, {})
+        formatter = with_tools(self.formatter, record, opening.tools, opening.variables)
         eos_ids = formatter.eos_ids(set(self.tokens.teacher_ends))
         return ids_after(last_token, messages[places[turn - 1] + 1 : places[turn]], formatter, eos_ids)
 
@@ -125,9 +153,11 @@ class Transcriber:
 
 def transcribe(
     transcribers: Sequence[Transcriber], played: Sequence[tuple[Prompt, Episode]]
-) -> list[dict[str, Tokens]]:
-    """Return each episode's transcripts, by their readers."""
-    return [{each.reader: each(prompt.record, episode) for each in transcribers} for prompt, episode in played]
+) -> list[list[dict[str, Tokens]]]:
+    """Return the transcripts of each sequence of each episode, by their readers."""
+    readers = [each.reader for each in transcribers]
+    by_episode = ([each(prompt.record, episode) for each in transcribers] for prompt, episode in played)
+    return [[dict(zip(readers, read, strict=True)) for read in zip(*own, strict=True)] for own in by_episode]
 
 
 def _template(context: str | None, reader: str) -> PromptTemplate | None:

@@ -222,7 +222,7 @@ class RunLog(Callback):
     ) -> None:
         """Log the first samples. Their `tokens` come last in a line, where the Rollouts page cuts them off unread."""
         lines = [{"step": step, **sample} for sample in samples[: self.config["log_samples"]]]
-        tokens = (batch.of(row, self._token_texts) for batch in batches for row in range(len(batch.sequences)))
+        tokens = (batch.of(row, self._token_texts) for batch in batches for row in range(len(batch.turn_ids)))
         for line, own in zip(lines, tokens, strict=False):
             line["tokens"] = own
         append_rows(log, lines)

@@ -27,7 +27,6 @@ class RunFolder:
         self.samples = self.path / "samples.jsonl"
         self.val_samples = self.path / "val_samples.jsonl"
         self.warnings = self.path / "warnings.jsonl"
-        self.ahead = self.path / ".ahead.jsonl"
         self.summary = self.path / "summary.json"
         self.tensorboard = self.path / "tensorboard"
         self.csv = self.path / "csv" / "version_0" / "metrics.csv"
@@ -44,7 +43,7 @@ class RunFolder:
     @property
     def logs(self) -> list[Path]:
         """The files whose lines each belong to a step. Only the first two exist in every run."""
-        return [self.metrics, self.samples, self.val_samples, self.warnings, self.ahead]
+        return [self.metrics, self.samples, self.val_samples, self.warnings]
 
     @property
     def entries(self) -> list[Path]:

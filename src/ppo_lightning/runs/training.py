@@ -29,7 +29,6 @@ from ppo_lightning.hardware.choosing import (
 from ppo_lightning.hardware.cluster import Cluster
 from ppo_lightning.hardware.strategy import choose_strategy
 from ppo_lightning.models.weights import name_with_fingerprint
-from ppo_lightning.runs.ahead import ExplanationsAhead
 from ppo_lightning.runs.finishing import finish_run
 from ppo_lightning.runs.health import Health
 from ppo_lightning.runs.launch import leave_process_group, on_new_ranks
@@ -143,7 +142,6 @@ def _module(config: StageConfig, run: RunSettings, folder: RunFolder) -> Storing
 def _beside_the_log(config: StageConfig, run: RunSettings, folder: RunFolder) -> Iterator[Callback]:
     if isinstance(config, PPOConfig):
         yield Health(config, folder.warnings)
-        yield ExplanationsAhead(folder)
     if run.validation.reward:
         yield OverOptimisation(run.validation.reward, folder.warnings)
 

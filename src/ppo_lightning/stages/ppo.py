@@ -53,7 +53,7 @@ class PPOModule(PPOStage):
         seconds = self.stopwatch.seconds["step"]
         metrics = step_metrics(rollout, rewards, experience, seconds, self.config, self.task.has_reward)
         result = self.finish_step(metrics | updates | {"policy/kl_coef": kl_coef}, step_samples(rollout, experience))
-        return {**result, "experience": experience, "tokens": TokenFigures(rollout.sequences, rollout.columns)}
+        return {**result, "experience": experience, "tokens": TokenFigures(rollout)}
 
     def learn(self, step: int, experience: Experience) -> tuple[Experience, dict[str, Any]]:
         """Take a step's updates, and scale the policy's change back if its KL is far above `ppo.kl.per_step`.
@@ -86,7 +86,7 @@ class PPOModule(PPOStage):
             if config.updates_per_step == 1:
                 experience = experience.with_missing_logprobs(measured_logprobs(measures), self.importance_cap)
 
-            step_kl = measures["policy/step_kl"].sum() / sum(minibatch.lengths)
+            step_kl = measures["policy/step_kl"].sum() / (sum(minibatch.lengths) or 1)
             if log.updates and config.ppo.kl.stop is not None and step_kl > config.ppo.kl.stop:
                 self.zero_grad()
                 break
@@ -112,7 +112,7 @@ class PPOModule(PPOStage):
         if self.task.true_reward:
             with torch.autocast(self.placement.compute.device.type, enabled=False):
                 extra["true_reward"] = true_rewards(self.task.true_reward, prompts, rollout.episodes)
-        tokens = TokenFigures(rollout.sequences, rollout.columns)
+        tokens = TokenFigures(rollout)
         return {"figures": validation_figures(rollout, extra), "samples": rollout.samples(**extra), "tokens": tokens}
 
     def summarise_validation(self, outputs: list[Any]) -> tuple[Mapping[str, Any], list[dict[str, Any]]]:

@@ -142,6 +142,10 @@ class Formatter:
         text = self.escaped_prompt(prompt)
         return self.encode(text) if self.is_chat(prompt) else self.plain_ids(text)
 
+    def new_turn_ids(self, messages: list[Message]) -> list[int]:
+        """Return the tokens after which the assistant starts a new turn, even if the last message is its own."""
+        return self.encode(self.template.render(messages, add_generation_prompt=True))
+
     def prompt_ids(self, prompt: Text) -> tuple[list[int], bool]:
         """Return a prompt's tokens, and whether it was truncated. Its oldest turns are removed first."""
         ids = self.whole_prompt_ids(prompt)

@@ -5,6 +5,7 @@ differently. The template is shown a made-up conversation, and what it writes af
 """
 
 from collections.abc import Callable, Sequence
+from itertools import takewhile
 
 from ppo_lightning.errors import UserError
 from ppo_lightning.text.chat_template import MARK
@@ -31,11 +32,12 @@ def ids_after(last_token: int, answers: Sequence[Message], formatter: Formatter,
 def _text_after(answers: Sequence[Message], formatter: Formatter) -> str:
     template = formatter.template
     turn = REPLY
-    is_call = answers[0]["role"] == "tool"
+    is_call = _is_result(answers[0])
     if is_call:
         # The answer to a malformed call has neither an id nor a name.
-        answers = [{"tool_call_id": "call00000", "name": "tool"} | answer for answer in answers]
-        calls = [{"id": answer["tool_call_id"]} | call_of(answer["name"], {"text": MARK}) for answer in answers]
+        results = [{"tool_call_id": "call00000", "name": "tool"} | answer for answer in takewhile(_is_result, answers)]
+        answers = [*results, *answers[len(results) :]]
+        calls = [{"id": result["tool_call_id"]} | call_of(result["name"], {"text": MARK}) for result in results]
         turn = message("assistant", "") | {"tool_calls": calls}
     *marks, closing = template.render([QUESTION, turn]).split(MARK)  # A template may write only the first call.
     *before, text = template.prompt([QUESTION, turn, *answers]).split(MARK, len(marks))
@@ -48,6 +50,10 @@ def _text_after(answers: Sequence[Message], formatter: Formatter) -> str:
     if end is not None and formatter.decode([end]) in text:
         return text[text.index(formatter.decode([end])) :]
     return text[shared_length(closing, text) :]
+
+
+def _is_result(answer: Message) -> bool:
+    return answer["role"] == "tool"
 
 
 def without_middles(answers: list[Message], size: Callable[[list[Message]], int], room: int) -> list[Message] | None:

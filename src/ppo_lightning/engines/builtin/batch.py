@@ -56,7 +56,7 @@ class Batch:
             waiting.popleft()  # Only now, so that no job is lost if memory runs out.
 
     def extend(self, jobs: list[Job]) -> None:
-        """Start each job in the slot that holds its key's earlier turns. Only its new tokens are fed."""
+        """Start each job in the slot that holds its key's earlier turns. Only tokens that no slot has are fed."""
         by_slot = {self.slot_of[job.key]: job for job in sorted(jobs, key=lambda job: self.slot_of[job.key])}
         if by_slot:
             assert isinstance(self.cache, PreallocatedCache)
@@ -77,6 +77,14 @@ class Batch:
             self.cache.note_held(fed)
             states = [RowState(row[-1], len(row), drawn=0, limit=0) for row in fed.values()]
             self._slots.states[upload([*fed], self.device)] = upload(states, self.device)
+
+    def grow(self, more_jobs: int, max_rows: int) -> None:
+        """Add slots for jobs that have arrived since the batch was made or has shrunk."""
+        needed = min(len(self.slot_of) + more_jobs, max_rows)
+        if needed > len(self.jobs):
+            rows = min(fixed_size(needed, sizes_per_doubling=1), max_rows)
+            self._slots.add_slots_up_to(rows)
+            self.jobs += [None] * (rows - len(self.jobs))
 
     def shrink(self) -> None:
         """Move the jobs into fewer slots, if they fit the next smaller of a few fixed sizes."""

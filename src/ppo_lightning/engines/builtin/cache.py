@@ -48,8 +48,9 @@ class PreallocatedCache:
         self._fill(slots, rows, sharing_groups(rows, self.backbone.placement.budget.max_tokens))
 
     def extend(self, slots: Sequence[int], rows: Rows) -> None:
-        """Like `prefill`, for rows that begin with what their slots hold."""
-        added = [max(len(row) - len(self._prompts[slot]), 1) for slot, row in zip(slots, rows, strict=True)]
+        """Like `prefill`, for rows that mostly begin with what their slots hold."""
+        pairs = zip(slots, rows, strict=True)
+        added = [max(len(row) - shared_length(self._prompts[slot], tuple(row)), 1) for slot, row in pairs]
         self._fill(slots, rows, packed_groups(added, self.backbone.placement.budget.max_tokens))
 
     def note_held(self, rows: Mapping[int, tuple[int, ...]]) -> None:
@@ -63,6 +64,11 @@ class PreallocatedCache:
     def grow(self, capacity: int) -> None:
         for layer, (keys, values) in self.layers.items():
             room = (0, 0, 0, capacity - keys.shape[2])
+            self.layers[layer] = pad(keys, room), pad(values, room)
+
+    def add_slots(self, count: int) -> None:
+        room = (0, 0, 0, 0, 0, 0, 0, count)
+        for layer, (keys, values) in self.layers.items():
             self.layers[layer] = pad(keys, room), pad(values, room)
 
     def keep(self, slots: Sequence[int]) -> None:

@@ -48,7 +48,7 @@ class BuiltinEngine(Engine):
         return BATCHES_AT_ONCE * self.budget.max_rows
 
     def open_queue(self, coroutines: int) -> closing["_Queue"]:
-        return closing(_Queue(self, coroutines))
+        return closing(_Queue(self))
 
     def stream(self, request: Request) -> Iterator[Generation]:
         """Yield one request's generation each time that it has grown."""
@@ -85,25 +85,26 @@ class _Queue:
 
     batches_requests = True
 
-    def __init__(self, engine: BuiltinEngine, coroutines: int) -> None:
+    def __init__(self, engine: BuiltinEngine) -> None:
         self._engine = engine
-        self._active = coroutines
+        self._keys: set[int] = set()
         self._scheduler = self._new_scheduler()
         self._has_read_weights = False
         self._was_interrupted = False
 
     def submit(self, key: int, request: Request) -> Future[Generation]:
         job = Job(request, self._scheduler.method.step, self._engine.version, key)
+        self._keys.add(key)
         self._scheduler.add(job)
         return job.future
 
     def release(self, key: int) -> None:
-        self._active -= 1
+        self._keys.discard(key)
         self._scheduler.release(key)
 
     def advance(self) -> bool:
         budget = self._engine.budget
-        return budget.retrying("sampling", self._advance, partial(budget.shrink_sampling, self._active))
+        return budget.retrying("sampling", self._advance, partial(budget.shrink_sampling, len(self._keys)))
 
     def close(self) -> None:
         self._engine.put_workspace_back()

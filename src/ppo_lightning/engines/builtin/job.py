@@ -11,7 +11,7 @@ from ppo_lightning.errors import Diverged
 
 class Job:
     def __init__(self, request: Request, step: DecodeStep, version: int, key: int = 0) -> None:
-        """A job's prompt extends the tokens of the previous job with the same `key`."""
+        """A job takes over the slot of the previous job with the same `key`, whose tokens it usually extends."""
         self.request = request
         self.key = key
         self.prompt = tuple(step.backbone.prefixed(request.prompt))

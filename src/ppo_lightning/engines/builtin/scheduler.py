@@ -67,6 +67,7 @@ class Scheduler:
             batch.pause_finished()
             batch.extend(self._next_turns)
             self._next_turns = []
+            batch.grow(len(self._waiting), self.max_rows)
             batch.admit(self._waiting)
         elif self._waiting and not (batch and batch.running):
             # Sorting groups prompts of similar length, which need less padding, and puts equal prompts together.

@@ -44,6 +44,14 @@ class Slots:
             self._steps.clear()
             self.uniforms = pad(self.uniforms, (0, 0, 0, new_tokens - self.uniforms.shape[1]), value=1.0)
 
+    def add_slots_up_to(self, count: int) -> None:
+        if (added := count - len(self.states)) > 0:
+            assert isinstance(self.cache, PreallocatedCache)
+            self._steps.clear()
+            self.cache.add_slots(added)
+            self.states = pad(self.states, (0, 0, 0, added))
+            self.uniforms = pad(self.uniforms, (0, 0, 0, 0, 0, added), value=1.0)
+
     def step_for(self, rows: int, length: int) -> Callable[[], Outputs]:
         """Return a function that takes a step on the first `rows` slots, and reads at most `length` tokens of each."""
         graphs = self.method.graphs

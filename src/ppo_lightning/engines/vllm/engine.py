@@ -1,7 +1,6 @@
 """The engine that samples on vLLM servers, and sends them the policy's weights."""
 
 import tempfile
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -23,11 +22,11 @@ from ppo_lightning.models.policy import Policy
 class VllmEngine(ServedEngine):
     """The first rank writes the weights, sends them and checks the result."""
 
-    def __init__(self, policy: Policy, settings: VllmSettings, decoding: Decoding, stops: Sequence[str]) -> None:
+    def __init__(self, policy: Policy, settings: VllmSettings, decoding: Decoding) -> None:
         if policy.backbone.soft_prompt is not None or policy.has_adapter_embeddings:
             what = "a soft prompt" if policy.backbone.soft_prompt else "an adapter with embeddings of its own"
             raise UserError(f"A vLLM server cannot be given {what}. Set engine=builtin.")
-        super().__init__(policy.backbone.placement.parallel.ranks, settings, decoding, stops)
+        super().__init__(policy.backbone.placement.parallel.ranks, settings, decoding)
         self.policy = policy
         self._checkers = [Checker(policy, x.url, decoding.temperature or 1.0, x.context) for x in self.servers]
         self._name = f"ppo-lightning-{self.ranks.gather(uuid4().hex[:12])[0]}"
@@ -75,7 +74,7 @@ class VllmEngine(ServedEngine):
         plain = Decoding(self.decoding.temperature or 1.0, None, None, frozenset())
         for server, checker in zip(self.servers, self._checkers, strict=True):
             if not checker.is_done:
-                checker.check(partial(self.sample_on, server, plain, ()))
+                checker.check(partial(self.sample_on, server, plain))
 
     def _discard(self, weights: Weights) -> None:
         for server in self.servers:

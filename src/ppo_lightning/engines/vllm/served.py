@@ -1,7 +1,6 @@
 """The engine that samples on vLLM servers, from whatever weights they are expected to hold."""
 
 import math
-from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from typing import Any
@@ -24,7 +23,7 @@ HIGHEST_TEMPERATURE = 2
 class ServedEngine(Engine):
     """Every rank asks for its own completions, which come from the weights that the servers were started on."""
 
-    def __init__(self, ranks: Ranks, settings: VllmSettings, decoding: Decoding, stops: Sequence[str]) -> None:
+    def __init__(self, ranks: Ranks, settings: VllmSettings, decoding: Decoding) -> None:
         if decoding.temperature > HIGHEST_TEMPERATURE:
             raise UserError(
                 f"vLLM takes a sampling.temperature of at most {HIGHEST_TEMPERATURE}. Lower it, or set engine=builtin."
@@ -32,7 +31,6 @@ class ServedEngine(Engine):
         self.ranks = ranks
         self.settings = settings
         self.decoding = decoding
-        self.stops = stops
         self.version = -1
         self.servers = ranks.together(lambda: [Server(url, settings) for url in settings.url])
         self.context = min((server.context for server in self.servers if server.context), default=None)
@@ -57,8 +55,8 @@ class ServedEngine(Engine):
         for server in self.servers:
             server.is_closed.set()
 
-    def sample_on(self, server: Server, decoding: Decoding, stops: Sequence[str], request: Request) -> Generation:
-        """Sample on one server. `request.stops` ends the completion. `stops` only saves the server needless tokens."""
+    def sample_on(self, server: Server, decoding: Decoding, request: Request) -> Generation:
+        """Sample on one server. `request.stops` ends the completion, even where the server would end it sooner."""
         generation = Generation(self.version)
         while generation.finish is None:
             sampled = len(generation.tokens)
@@ -73,7 +71,7 @@ class ServedEngine(Engine):
                     **NO_PENALTIES,
                     "ignore_eos": True,
                     "stop_token_ids": sorted(decoding.eos_ids),
-                    "stop": [*stops[:MOST_STOPS]],
+                    "stop": [*request.stop_strings[:MOST_STOPS]],
                     "skip_special_tokens": False,
                     "logprobs": 0,
                     "return_token_ids": True,
@@ -98,7 +96,7 @@ class _Queue:
         engine = self._engine
         count = len(engine.servers)
         server = engine.servers[(engine.ranks.index + key * count // self._coroutines) % count]
-        return self._pool.submit(engine.sample_on, server, engine.decoding, engine.stops, request)
+        return self._pool.submit(engine.sample_on, server, engine.decoding, request)
 
     def release(self, key: int) -> None:
         """Do nothing, since a server manages its own cache."""

@@ -65,7 +65,7 @@ def ppo_loss(
 ) -> Loss:
     """Return a minibatch's loss. It also measures each token's log-probability and teacher KL, and sums the rest."""
     importance_cap = config.importance_cap(models.policy.backbone.is_float32)
-    minibatch = minibatch.normalised().numbered()
+    minibatch = minibatch.normalised().numbered().by_sequence()
     local = teacher if isinstance(teacher, LocalTeacher) else None
 
     def micro_batches(sequences: list[Tokens]) -> list[list[int]]:

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
@@ -35,6 +36,8 @@ class UpdateLog:
     def add_pass(self, measures: Mapping[str, Tensor], minibatch: Experience) -> None:
         """Record the quantities that `ppo_loss` has measured on a minibatch."""
         lengths = minibatch.lengths
+        if not any(lengths):
+            return
         if self._first_log_ratio is None:
             self._first_log_ratio = (measured_logprobs(measures) - minibatch["sampler_logprobs"]).abs().max().item()
         logged = (name for name in measures if name not in ("loss", "logprobs", "places"))
@@ -49,7 +52,7 @@ class UpdateLog:
             return experience
         tokens = sum(experience.lengths)
         column = torch.cat([*self._teacher_kl, torch.full([tokens], math.nan)])[:tokens]
-        return Experience(experience.sequences, {**experience.columns, "teacher_kl": column})
+        return replace(experience, columns={**experience.columns, "teacher_kl": column})
 
     def add_update(self, metrics: Mapping[str, float]) -> None:
         self.updates += 1
@@ -57,7 +60,7 @@ class UpdateLog:
 
     def metrics(self) -> Metrics:
         means = {name: fmean(values) for name, values in self._values.items()}
-        return means | {"optim/updates": self.updates, "policy/first_log_ratio": self._first_log_ratio}
+        return means | {"optim/updates": self.updates, "policy/first_log_ratio": self._first_log_ratio or 0.0}
 
     def _add(self, metrics: Mapping[str, float]) -> None:
         for name, value in metrics.items():
@@ -79,7 +82,7 @@ def step_metrics(
         metrics["reward/shaped"] = rewards.totals.nanmean()
     if config.teacher.is_set:
         metrics["teacher/unread_share"] = 1 - experience["is_taught"].mean()
-    metrics["tokens/prompt"] = sum(episode.spans[0][0] for episode in rollout.episodes)
+    metrics["tokens/prompt"] = sum(sequence.spans[0][0] for sequence in experience.sequences if sequence.spans)
     metrics["tokens/completion"] = tokens
     metrics["tokens/per_s"] = tokens / step_s
     if config.has_env:
@@ -122,7 +125,7 @@ def _completion_figures(rollout: Rollout) -> dict[str, Tensor]:
         "completion/length": rollout.lengths,
         "completion/cut_share": rollout.is_truncated,
         "completion/empty_share": torch.tensor([not episode.text.strip() for episode in rollout.episodes]),
-        "completion/repetition": torch.tensor([_repetition(row.target_ids) for row in rollout.sequences]),
+        "completion/repetition": torch.tensor([_repetition(episode.target_ids) for episode in rollout.episodes]),
         **{f"env/{name}": torch.tensor(values) for name, values in interaction_measures(rollout.episodes).items()},
     }
 

@@ -28,17 +28,17 @@ FEWEST_MEASURED_TOKENS = 384
 
 
 class MeasuredRows:
-    """The rows of a rollout on which a step's KL is measured. A large rollout needs only some, evenly spaced."""
+    """The episodes of a rollout on which a step's KL is measured. A large rollout needs only some, evenly spaced."""
 
-    def __init__(self, experience: Experience, score: Callable[[list[Tokens]], Tensor], is_float32: bool) -> None:
-        size = len(experience.sequences)
-        count = max(int(MEASURED_SHARE * size), math.ceil(FEWEST_MEASURED_TOKENS / fmean(experience.lengths)))
+    def __init__(self, experience: Experience, score: Callable[[list[list[Tokens]]], Tensor], is_float32: bool) -> None:
+        lengths = experience.lengths
+        size = len(lengths)
+        count = max(int(MEASURED_SHARE * size), math.ceil(FEWEST_MEASURED_TOKENS / (fmean(lengths) or 1)))
         count = size if 2 * count > size else count
         self.rows = [number * size // count for number in range(count)]
-        self.sequences = [experience.sequences[row] for row in self.rows]
-        self.logprobs = partial(score, self.sequences)
+        self.logprobs = partial(score, [experience.episodes[row] for row in self.rows])
         """Scores the rows with the weights as they are when it is called."""
-        tokens = fmean(sequence.targets for sequence in self.sequences)
+        tokens = fmean(lengths[row] for row in self.rows)
         self.most_rounding = 0 if is_float32 else MOST_ROUNDING * tokens
         self.rounds_differently = count < size and not is_float32
         """Whether these rows alone round differently than they do in the whole rollout."""
