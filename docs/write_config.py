@@ -52,7 +52,7 @@ BY_KIND = {
     "critic": [ppo.SharedCritic, ppo.SeparateCritic],
     "reward": [*get_args(rewards.TermSettings), rewards.CombinedReward, rewards.NoReward],
     "engine": [engines.BuiltinSettings, engines.VllmSettings],
-    "env": [envs.NoEnvironment, envs.PythonEnvironment, envs.SimulatedUser],
+    "env": [envs.NoEnvironment, envs.PythonEnvironment, envs.SimulatedUser, envs.AgentSettings],
 }
 
 

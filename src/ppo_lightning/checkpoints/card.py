@@ -52,7 +52,7 @@ def _hints(folder: Path, config: Mapping[str, Any]) -> Iterator[str]:
 def _shareable(value: Any, key: str = "") -> Any:
     """Return settings without local folders, addresses and other models' prompts, since a card is for publishing."""
     is_prompt = key in ("instruction", "context") and isinstance(value, str) and public_name(value) == value
-    if value and (is_prompt or key in ("url", "extra_body")):
+    if value and (is_prompt or key in ("url", "extra_body", "command")):
         return "(not shown)"
     if isinstance(value, Mapping):
         return {name: _shareable(inner, name) for name, inner in value.items()}

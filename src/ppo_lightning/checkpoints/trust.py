@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 _GRANTING_KEY = re.compile(
     r"(?s)(?!data\.(?!sources\.[^.]+\.reward\.)).*\.(function|factory|tools|trust_remote_code|url|key_variable)"
+    r"|env\.(agent|command|cwd)"
 )
 """Under `data`, only a source's reward can grant anything. The other keys there may have any name that a user likes."""
 _NAMING_CODE = ("*.py", "config.json", "adapter_config.json", "tokenizer_config.json")

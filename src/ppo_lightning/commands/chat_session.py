@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import fields
 
 from ppo_lightning.config.commands import ChatConfig
-from ppo_lightning.config.envs import EpisodeSettings, NoEnvironment, PythonEnvironment, SimulatedUser
+from ppo_lightning.config.envs import EpisodeSettings, PythonEnvironment, SimulatedUser, makes_prompts
 from ppo_lightning.config.groups import DataSettings
 from ppo_lightning.config.rewards import RewardErrorSettings
 from ppo_lightning.data.examples import Prompt
@@ -17,6 +17,8 @@ from ppo_lightning.data.rows import Row
 from ppo_lightning.engines.builtin.engine import BuiltinEngine
 from ppo_lightning.engines.local import chat_sampler
 from ppo_lightning.engines.sampler import Sampler
+from ppo_lightning.envs.agents.agent import Agent
+from ppo_lightning.envs.building import environment_for
 from ppo_lightning.envs.environment import Environment
 from ppo_lightning.errors import UserError
 from ppo_lightning.hardware.choosing import inference_placement
@@ -70,17 +72,15 @@ def _stream_reply(sampler: Sampler[BuiltinEngine], prompt: str | list[Message], 
     return reply.strip()
 
 
-def _environment(config: ChatConfig) -> Environment | None:
+def _environment(config: ChatConfig) -> Environment | Agent | None:
     """Return the chat's environment. The person at the keyboard replaces a simulated user, whose tools remain."""
     settings = config.env
-    if settings is None or isinstance(settings, NoEnvironment):
-        return None
     if isinstance(settings, SimulatedUser):
         if not settings.tools:
             return None
         settings = PythonEnvironment(**{field.name: getattr(settings, field.name) for field in fields(EpisodeSettings)})
-    environment = Environment(settings, RewardErrorSettings())
-    if environment.factory:
+    environment = environment_for(settings, RewardErrorSettings())
+    if environment and makes_prompts(settings):
         log.info(
             'Each line starts an episode of %s: a prompt, or a row such as {} or {"name": "value"}.', environment.name
         )
@@ -88,10 +88,10 @@ def _environment(config: ChatConfig) -> Environment | None:
 
 
 def _play_episode(
-    sampler: Sampler[BuiltinEngine], environment: Environment, history: list[Message], line: str, seed: int
+    sampler: Sampler[BuiltinEngine], environment: Environment | Agent, history: list[Message], line: str, seed: int
 ) -> list[Message]:
-    """Play and print one episode, and return the new history. An environment with `step` starts afresh each time."""
-    is_row = environment.factory and line.lstrip().startswith("{")
+    """Play and print one episode, and return the new history. An agent or an environment with `step` keeps none."""
+    is_row = makes_prompts(environment.settings) and line.lstrip().startswith("{")
     try:
         columns = json.loads(line) if is_row else {"prompt": line}
     except ValueError:
@@ -114,4 +114,5 @@ def _play_episode(
     opening = [("user", sample["prompt"][-1]["content"])] if sample["prompt"][-1:] != question else []
     for speaker, text in (*opening, *transcript(sample)):
         print(printable(f"{speaker}: {text}"), flush=True)
-    return history if hasattr(episode.environment, "step") else episode.interaction.messages
+    starts_afresh = isinstance(environment, Agent) or hasattr(episode.environment, "step")
+    return history if starts_afresh else episode.interaction.messages

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import is_dataclass, replace
 from functools import wraps
+from itertools import pairwise
 from typing import Annotated, Any, TypeVar, dataclass_transform
 
 from pydantic import BeforeValidator, ConfigDict, Field, ValidationError
@@ -75,8 +76,13 @@ def values_of(config: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
 def _explain(problem: ErrorDetails, values: Any) -> str:
     # pydantic's location also names the members of unions, which mean nothing to the user. Keep only the keys.
     path = []
-    for part in problem["loc"]:
-        if isinstance(values, Mapping) and part in values:
+    for part, following in pairwise([*problem["loc"], None]):
+        # A kind may have the name of one of its own keys, as `env=agent` has. The key at fault then follows it.
+        if (
+            isinstance(values, Mapping)
+            and part in values
+            and (isinstance(values[part], Mapping) or following not in values)
+        ):
             path.append(str(part))
             values = values[part]
     key = ".".join(path)

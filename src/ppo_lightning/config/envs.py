@@ -1,17 +1,20 @@
 """The settings of `env`: what responds to the policy's turns."""
 
+from collections.abc import Mapping
 from dataclasses import field
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-from ppo_lightning.config.base import Count, kind_by_default, settings
+from ppo_lightning.config.base import Count, settings
 from ppo_lightning.config.groups import DEFAULT_NEW_TOKENS, EndpointSettings, Strings
 
 CURIOUS_PERSON = (
     "You are a curious person who is chatting with an assistant. Write only your own next message: "
     "one short question or remark."
 )
+PROGRAMS_AT_ONCE = 32
+USUAL_AGENT_CALLS = 8
 
 
 @settings
@@ -32,6 +35,11 @@ class EpisodeSettings:
     """The most tokens in an observation or the text from `reset`. The middle of a longer text is replaced by a note."""
     concurrency: Count | None = None
     """The most calls of tools and environments that run at once. `null` allows one call per episode."""
+
+    @property
+    def planned_turns(self) -> int:
+        """How many turns the memory plan expects in a sequence."""
+        return self.max_turns
 
     @model_validator(mode="after")
     def _check_tools(self) -> Self:
@@ -78,6 +86,54 @@ class SimulatedUser(EpisodeSettings):
         return self
 
 
+@settings
+class AgentSettings:
+    kind: Literal["agent"] = "agent"
+    """Your own agent plays each episode, and reaches the policy through an OpenAI-compatible endpoint."""
+    agent: str | None = None
+    """A function that plays one episode, as `FILE.py:NAME` or `package.module:NAME`."""
+    command: Strings = field(default_factory=list)
+    """A program that plays one episode, and its arguments, such as `[python,agent.py]`. No shell reads them."""
+    cwd: str | None = None
+    """The folder in which `env.command` runs. `null` is the folder in which the run was started."""
+    max_turns: Count = 32
+    """The most calls of the policy in an episode. A further call is refused, and the episode counts as truncated."""
+    max_tokens: Count | None = None
+    """The most tokens in a call, counting its prompt and its reply. `null` is the model's context."""
+    concurrency: Count | None = None
+    """The most agents that a process runs at once. `null` is all of a rollout for a function, and 32 for a program."""
+
+    @property
+    def planned_turns(self) -> int:
+        """An agent usually ends long before `max_turns`, which is only a guard against a loop."""
+        return min(self.max_turns, USUAL_AGENT_CALLS)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.agent is not None and ":" not in self.agent:
+            raise ValueError(f"env.agent={self.agent} names no function. Write it as FILE.py:NAME or module:NAME.")
+        if self.agent and self.command:
+            raise ValueError("env.agent and env.command both name an agent. Give one of them.")
+        if self.cwd and not self.command:
+            raise ValueError("env.cwd is the folder of env.command, which is not set. Remove it.")
+        if self.command and not self.cwd:
+            object.__setattr__(self, "cwd", ".")  # A run stores it as an absolute path, like any other.
+        return self
+
+
+def _with_kind(value: Any) -> Any:
+    if not isinstance(value, Mapping):
+        return value
+    return {"kind": "agent" if value.keys() & {"agent", "command"} else "python", **value}
+
+
 EnvSettings = Annotated[
-    NoEnvironment | PythonEnvironment | SimulatedUser, Field(discriminator="kind"), kind_by_default("python")
+    NoEnvironment | PythonEnvironment | SimulatedUser | AgentSettings,
+    Field(discriminator="kind"),
+    BeforeValidator(_with_kind),
 ]
+
+
+def makes_prompts(env: EnvSettings | EpisodeSettings | None) -> bool:
+    """Tell whether the user's code may write an episode's prompt, so that a row needs none."""
+    return isinstance(env, AgentSettings) or (isinstance(env, PythonEnvironment) and env.factory is not None)

@@ -7,8 +7,8 @@ from typing import Any
 
 from ppo_lightning.config.base import T, values_of, with_values
 
-PATH_KEYS = ("name", "train", "val", "template", "chat_template", "weights_dir", "context")
-CODE_KEYS = ("function", "factory", "tools")
+PATH_KEYS = ("name", "train", "val", "template", "chat_template", "weights_dir", "context", "cwd")
+CODE_KEYS = ("function", "factory", "tools", "agent")
 """The settings whose value is `FILE.py:NAME`, or a list of such names."""
 
 

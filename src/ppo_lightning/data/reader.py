@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from tqdm import tqdm
 
-from ppo_lightning.config.envs import EnvSettings
+from ppo_lightning.config.envs import EnvSettings, makes_prompts
 from ppo_lightning.config.groups import DataSettings, Location, new_tokens_within
 from ppo_lightning.data.counts import RowCounts
 from ppo_lightning.data.examples import (
@@ -73,11 +73,10 @@ class DataReader:
     def for_prompts(
         cls, settings: DataSettings, model: Source, new_tokens: int, env: EnvSettings | None = None
     ) -> "DataReader":
-        """Return a reader of prompts. Rows may lack a prompt if the environment has a `reset` that can give one."""
+        """Return a reader of prompts. Rows may lack a prompt if an environment's `reset` or an agent can give one."""
         if env is not None and env.kind != "none" and settings.chat_template == "auto":
             settings = replace(settings, chat_template=True)
-        has_reset = bool(getattr(env, "factory", None))
-        return cls(settings, model, "episode" if has_reset else "prompt", new_tokens)
+        return cls(settings, model, "episode" if makes_prompts(env) else "prompt", new_tokens)
 
     @classmethod
     def for_exchanges(

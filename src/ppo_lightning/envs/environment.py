@@ -2,18 +2,18 @@
 
 import asyncio
 import inspect
-import logging
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
-from ppo_lightning.config.envs import EnvSettings, EpisodeSettings, PythonEnvironment, SimulatedUser
+from ppo_lightning.config.envs import EpisodeSettings, PythonEnvironment, SimulatedUser
 from ppo_lightning.config.groups import ModelSettings
 from ppo_lightning.config.rewards import RewardErrorSettings
 from ppo_lightning.data.record import Record
 from ppo_lightning.data.rows import Row
 from ppo_lightning.envs import protocol
+from ppo_lightning.envs.base import Env
 from ppo_lightning.envs.simulated_user import Person, User
 from ppo_lightning.envs.tools import Toolbox, check_chosen, chosen_tools, methods_as_tools
 from ppo_lightning.errors import UserError
@@ -21,10 +21,8 @@ from ppo_lightning.hardware.placement import Placement
 from ppo_lightning.user_code.background import Caller
 from ppo_lightning.user_code.loading import load_together
 
-log = logging.getLogger(__name__)
 
-
-class Environment:
+class Environment(Env):
     def __init__(
         self,
         settings: EpisodeSettings,
@@ -33,8 +31,8 @@ class Environment:
         tools: Sequence[Callable[..., Any]] = (),
     ) -> None:
         """A `factory` takes the place of `env.factory`, and `tools` join `env.tools`."""
+        super().__init__(on_error)
         self.settings = settings
-        self.on_error = on_error
         named = settings.factory if isinstance(settings, PythonEnvironment) and factory is None else None
         references = [(tool, "env.tools") for tool in settings.tools]
         loaded = load_together([*references, (named, "env.factory")] if named else references)
@@ -42,7 +40,6 @@ class Environment:
         self.factory = loaded.pop() if named else factory
         self.name = "the simulated user" if self.person else getattr(self.factory, "__name__", "env.factory")
         self.tools = [*loaded, *tools]
-        self._warned_of: set[str] = set()
         self.slots = asyncio.Semaphore(settings.concurrency or sys.maxsize)
         self.idle_objects: list[tuple[Any, Caller]] = []
         """TRL-style environments, each with its thread, that a new episode may reset and reuse."""
@@ -89,11 +86,6 @@ class Environment:
     def factory_for(self, record: Record) -> Callable[[], Any] | None:
         return partial(User, self.person, record) if self.person else self.factory
 
-    def warn_once(self, kind: str, text: str) -> None:
-        if kind not in self._warned_of:
-            self._warned_of.add(kind)
-            log.warning("%s", text)
-
     def load_models(self, model: ModelSettings, placement: Placement) -> None:
         if self.person and not hasattr(self.person, "client"):
             self.person.load(model, placement)
@@ -113,12 +105,3 @@ class Environment:
             protocol.check_factory(self.factory, self.name)
         if is_class:
             protocol.check_methods(self.factory, self.name, bool(tools.functions))
-
-
-def environment_for(
-    settings: EnvSettings | None,
-    on_error: RewardErrorSettings,
-    factory: Callable[[], Any] | None = None,
-    tools: Sequence[Callable[..., Any]] = (),
-) -> Environment | None:
-    return Environment(settings, on_error, factory, tools) if isinstance(settings, EpisodeSettings) else None

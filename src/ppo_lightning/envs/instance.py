@@ -9,19 +9,13 @@ from typing import Any, NamedTuple
 
 from ppo_lightning.data.record import Record
 from ppo_lightning.envs import protocol
+from ppo_lightning.envs.base import SLOW_SECONDS, EnvironmentFailure
 from ppo_lightning.envs.environment import Environment
 from ppo_lightning.envs.tools import BadCall, Toolbox, check_chosen, methods_as_tools, result_text
-from ppo_lightning.errors import UserError
 from ppo_lightning.text.conversations import Message, message
 from ppo_lightning.text.parsing import Turn
 from ppo_lightning.user_code.background import Caller
 from ppo_lightning.user_code.calling import Failure
-
-SLOW_SECONDS = 60
-
-
-class EnvironmentFailure(UserError):
-    """An environment raised an error or hung, or a tool hung. `reward_errors` decides what happens next."""
 
 
 class Answer(NamedTuple):

@@ -94,26 +94,36 @@ def check_factory(factory: Callable[..., Any], name: str) -> None:
 
 def reset_arguments(environment: Any, name: str, row: Row, seed: int) -> dict[str, Any]:
     """Return the columns that `reset` declares, or all for `**kwargs`. A column called seed overrides `seed`."""
+    return declared_arguments(_signature(environment, "reset"), f"{name}.reset", row, {"seed": seed})
+
+
+def reset_columns(environment: Any) -> list[str]:
+    return declared_names(_signature(environment, "reset"))
+
+
+def declared_arguments(signature: inspect.Signature, name: str, row: Row, others: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the columns that a function declares, or all for `**kwargs`. `others` stand in for missing columns."""
     arguments: dict[str, Any] = {}
-    for parameter in _signature(environment, "reset").parameters.values():
+    for parameter in signature.parameters.values():
         if parameter.kind is parameter.VAR_KEYWORD:
             return {**row.fields, **arguments}
         if parameter.kind is parameter.VAR_POSITIONAL:
             continue
         value = lookup(row.fields, parameter.name)
-        if value is not MISSING or parameter.name == "seed":
-            arguments[parameter.name] = seed if value is MISSING else value
+        value = others.get(parameter.name, MISSING) if value is MISSING else value
+        if value is not MISSING:
+            arguments[parameter.name] = value
         elif parameter.default is parameter.empty:
             raise row.error(
-                f"{name}.reset takes `{parameter.name}`, which is not among the columns ({', '.join(row.fields)}). "
+                f"{name} takes `{parameter.name}`, which is not among the columns ({', '.join(row.fields)}). "
                 "Rename it, give it a default, or set data.train to rows that have it."
             )
     return arguments
 
 
-def reset_columns(environment: Any) -> list[str]:
-    """Return the names under which `reset` may be given a column of its own."""
-    parameters = _signature(environment, "reset").parameters.values()
+def declared_names(signature: inspect.Signature) -> list[str]:
+    """Return the names under which a function may be given a column of its own."""
+    parameters = signature.parameters.values()
     return [each.name for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
 
 
@@ -123,10 +133,10 @@ def read_reset(answer: Any, name: str) -> tuple[str, Info]:
     observation = _named(observation).get("observation", observation)
     if not isinstance(observation, str | None):
         raise UserError(f"{name}.reset returned {answer!r:.200}. Return text, None, or (text, info).")
-    return observation or "", _read_info(info)
+    return observation or "", read_info(info)
 
 
-def _read_info(info: Any) -> Info:
+def read_info(info: Any) -> Info:
     """Copy the values now, since an environment may change them in its next step."""
     if isinstance(info, Mapping):
         return {str(key): plain_value(value) for key, value in info.items()}
@@ -159,7 +169,7 @@ def read_step(answer: Any, name: str) -> Step:
     if not all(isinstance(flag, int) or _is_truth_value(flag) for flag in (terminated, truncated)):
         raise UserError(f"{name}.step returned {terminated!r:.200} for whether the episode has ended. Return a bool.")
     reward = read_reward(reward, f"{name}.step")
-    return Step(observation or "", reward, bool(terminated), bool(truncated), _read_info(info))
+    return Step(observation or "", reward, bool(terminated), bool(truncated), read_info(info))
 
 
 def read_reward(answer: Any, method: str) -> float:

@@ -12,7 +12,7 @@ from tqdm import tqdm
 from ppo_lightning.config.commands import EvaluateConfig
 from ppo_lightning.config.rewards import NoReward
 from ppo_lightning.engines.sampler import open_sampler, sampler_without_weights
-from ppo_lightning.envs.environment import environment_for
+from ppo_lightning.envs.building import environment_for
 from ppo_lightning.evaluation.comparison import Comparison, ModelResults
 from ppo_lightning.evaluation.models import EvaluatedModel
 from ppo_lightning.evaluation.statistics import diversity

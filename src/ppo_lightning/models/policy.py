@@ -72,6 +72,9 @@ class Policy(nn.Module):
         states = self.backbone.states(sequences)
         targets = upload([id_ for sequence in sequences for id_ in sequence.target_ids], self.device)
         masks = [tokens for sequence in sequences for tokens in sequence.sampling_masks or ()] or None
+        if not len(targets):  # The head still gets a gradient, as FSDP expects of every rank.
+            nothing = self.head.logits(states).sum(1)
+            return PolicyScores(nothing, nothing, states)
         if entropy:
             return PolicyScores(*self.head.logprobs_and_entropy(states, targets, temperature, masks), states)
         logprobs = self.head.logprobs(states, weight, targets, temperature, masks)

@@ -12,10 +12,10 @@ from ppo_lightning.data.record import Record
 from ppo_lightning.engines.engine import Engine
 from ppo_lightning.engines.runner import suspend
 from ppo_lightning.engines.sampler import Sampler
+from ppo_lightning.envs.base import EnvironmentFailure
 from ppo_lightning.envs.environment import Environment
-from ppo_lightning.envs.instance import Answer, EnvironmentFailure, Instance
+from ppo_lightning.envs.instance import Answer, Instance
 from ppo_lightning.envs.protocol import Info
-from ppo_lightning.rewards.failures import OTHER_FIXES
 from ppo_lightning.rollout.episode import Episode, Interaction
 from ppo_lightning.rollout.play import EpisodeStart, Observation, TokenEnvironment
 from ppo_lightning.text.conversations import Message, as_messages, is_unfinished, message, with_reply
@@ -136,9 +136,7 @@ class Conversation(TokenEnvironment):
         try:
             return self._call.result()
         except EnvironmentFailure as error:
-            on_error = self.environment.on_error
-            if on_error.score is None and not on_error.retries:
-                raise EnvironmentFailure(f"{error}\n{OTHER_FIXES}") from None
+            self.environment.raise_unless_tolerated(str(error))
             self._failure = self._failure or str(error)
             return None
 

@@ -12,9 +12,11 @@ from ppo_lightning.clients.retries import pause_before
 from ppo_lightning.data.examples import Prompt
 from ppo_lightning.engines.engine import Engine
 from ppo_lightning.engines.sampler import Sampler
+from ppo_lightning.envs.agents.agent import Agent
 from ppo_lightning.envs.environment import Environment
 from ppo_lightning.errors import UserError
 from ppo_lightning.rewards.failures import OTHER_FIXES
+from ppo_lightning.rollout.agent_play import play_agents
 from ppo_lightning.rollout.conversation import Conversation
 from ppo_lightning.rollout.episode import Episode
 from ppo_lightning.rollout.play import EpisodeStart, TokenEnvironment, play
@@ -36,7 +38,7 @@ class Player:
     def __init__(
         self,
         sampler: Sampler[Engine],
-        environment: Environment | None,
+        environment: Environment | Agent | None,
         context: int | None,
         idle_timer: Callable[[], AbstractContextManager[Any]] = nullcontext,
     ) -> None:
@@ -51,7 +53,8 @@ class Player:
         if self.environment is None:
             return self._play_once(starts)
         on_error = self.environment.on_error
-        self.environment.release_objects()
+        if isinstance(self.environment, Environment):
+            self.environment.release_objects()
         episodes = self._play_once(starts)
         for retry in range(on_error.retries):
             if failed := [row for row, episode in enumerate(episodes) if episode.failure]:
@@ -64,24 +67,26 @@ class Player:
         return episodes
 
     def _play_once(self, starts: Sequence[EpisodeStart]) -> list[Episode]:
-        envs = [self._environment_for(start) for start in starts]
-        samplers = [self.sampler.of_source(start.prompt.record.source) for start in starts]
-        plays = list(map(play, samplers, envs, starts))
+        environment = self.environment
+        limits = environment.settings.max_tokens if environment else None, self.context, self.sampler.engine.context
+        max_tokens = min(filter(None, limits), default=sys.maxsize)
         with contextlib.chdir(Path.cwd()):  # The user's code may change the working folder.
-            try:
-                episodes = self.sampler.engine.run(plays, self.idle_timer)
-                for env, episode in zip(envs, episodes, strict=True):
-                    with self.idle_timer() if self.environment else nullcontext():
-                        env.complete(episode)
-            finally:
-                _close(envs)
-        return episodes
+            if isinstance(environment, Agent):
+                return play_agents(environment, self.sampler, starts, max_tokens, self.idle_timer)
+            if environment:
+                return self._play_in([Conversation(environment, self.sampler, x, max_tokens) for x in starts], starts)
+            return self._play_in([TokenEnvironment(start.prompt, self.sampler.formatter) for start in starts], starts)
 
-    def _environment_for(self, start: EpisodeStart) -> TokenEnvironment:
-        if self.environment is None:
-            return TokenEnvironment(start.prompt, self.sampler.formatter)
-        limits = self.environment.settings.max_tokens, self.context, self.sampler.engine.context
-        return Conversation(self.environment, self.sampler, start, min(filter(None, limits), default=sys.maxsize))
+    def _play_in(self, envs: list[TokenEnvironment], starts: Sequence[EpisodeStart]) -> list[Episode]:
+        samplers = [self.sampler.of_source(start.prompt.record.source) for start in starts]
+        try:
+            episodes = self.sampler.engine.run([*map(play, samplers, envs, starts)], self.idle_timer)
+            for env, episode in zip(envs, episodes, strict=True):
+                with self.idle_timer() if self.environment else nullcontext():
+                    env.complete(episode)
+        finally:
+            _close(envs)
+        return episodes
 
 
 def _close(envs: list[TokenEnvironment]) -> None:

@@ -3,23 +3,26 @@
 from collections.abc import Sequence
 
 from ppo_lightning.data.record import Record
+from ppo_lightning.envs.agents.agent import Agent
+from ppo_lightning.envs.base import Env
 from ppo_lightning.envs.environment import Environment
 from ppo_lightning.envs.instance import Instance
 from ppo_lightning.errors import UserError
 from ppo_lightning.rewards.terms import RewardTerms
+from ppo_lightning.rollout.agent_play import first_call
 from ppo_lightning.rollout.conversation import fitting_opening, with_opening, with_tools
 from ppo_lightning.text.formatter import Formatter
 from ppo_lightning.user_code.background import in_background
 
 
-def has_reward(reward: RewardTerms, environment: Environment | None) -> bool:
+def has_reward(reward: RewardTerms, environment: Env | None) -> bool:
     """Tell whether anything may score an episode."""
     return bool(reward.terms or (environment and environment.may_give_rewards))
 
 
 def prepare_episodes(
     reward: RewardTerms,
-    environment: Environment | None,
+    environment: Env | None,
     sources: Sequence[Sequence[Record]],
     formatter: Formatter,
     needs_reward: bool = True,
@@ -42,8 +45,10 @@ def prepare_episodes(
     reward.prepare(sources, formatter)
 
 
-def first_prompt(environment: Environment, record: Record, formatter: Formatter) -> str:
+def first_prompt(environment: Environment | Agent, record: Record, formatter: Formatter) -> str:
     """Return the text that the policy would get for a row, from an environment that is reset and closed again."""
+    if isinstance(environment, Agent):
+        return first_call(environment, record, formatter)
     instance = Instance(environment, record)
     try:
         opening = in_background(instance.reset(seed=0)).result()

@@ -16,6 +16,7 @@ from ppo_lightning.data.rows import Row
 from ppo_lightning.data.sources.readers import rows_of
 from ppo_lightning.data.split import read_items
 from ppo_lightning.engines.sampler import open_sampler
+from ppo_lightning.envs.agents.agent import Agent
 from ppo_lightning.envs.environment import Environment
 from ppo_lightning.errors import UserError
 from ppo_lightning.models.policy import Policy
@@ -36,7 +37,7 @@ class PolicyStage(StoringStage[Config]):
         return self.policy
 
     @cached_property
-    def environment(self) -> Environment | None:
+    def environment(self) -> Environment | Agent | None:
         return None
 
     def predict_step(self, batch: Sequence[Any], batch_idx: int, dataloader_idx: int = 0) -> list[dict[str, Any]]:

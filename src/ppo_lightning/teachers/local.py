@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from ppo_lightning.hardware.transfers import upload
 from ppo_lightning.kernels.logprobs import chunk_size
@@ -72,7 +73,7 @@ class LocalTeacher(Teacher):
         """
         trained = [weight for weight in head.layer.parameters() if weight.requires_grad]
         # The gradient is computed for weights near 1, and scaled afterwards, since it would underflow in fp16.
-        scale = weights.max().clamp(min=1e-30)
+        scale = pad(weights, (0, 1), value=1e-30).max()
         size = chunk_size(states.is_cpu)
         kls = []
         of_states = []

@@ -46,27 +46,30 @@ class Caller:
 
     async def call(self, function: Callable[[], Any], timeout_s: float | None) -> Any:
         """Return the result of a plain or an async function, or its `Failure`."""
-        future = Future[Any]()
-        self._calls.put((function, future))
         try:
             async with asyncio.timeout(timeout_s):
-                result = await _unless_abandoned(future)
-                if not inspect.isawaitable(result):
-                    return result
-                return await _unless_abandoned(asyncio.run_coroutine_threadsafe(_guarded(result), _user_loop()))
+                return await _unless_abandoned(self.call_without_limit(function))
         except TimeoutError:
-            await _require_responsive_loop(timeout_s or 0)
             self.close()
             self._calls = _start_thread()
-            return Failure.of(TimedOut(timeout_s or 0))
+            return await timed_out(timeout_s or 0)
+
+    async def call_without_limit(self, function: Callable[[], Any]) -> Any:
+        """Like `call`, for a caller that watches the time itself. Cancelling this cancels an async function."""
+        future = Future[Any]()
+        self._calls.put((function, future))
+        result = await asyncio.wrap_future(future)
+        if not inspect.isawaitable(result):
+            return result
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(_guarded(result), _user_loop()))
 
     def close(self) -> None:
         self._calls.put(None)
 
 
-async def _unless_abandoned(call: Future[T]) -> T:
+async def _unless_abandoned(call: Coroutine[Any, Any, T]) -> T:
     began_at = time.monotonic()
-    waiting = asyncio.wrap_future(call)
+    waiting = asyncio.create_task(call)
     try:
         while not waiting.done():
             if is_overdue(began_at):
@@ -77,8 +80,8 @@ async def _unless_abandoned(call: Future[T]) -> T:
         waiting.cancel()
 
 
-async def _require_responsive_loop(timeout_s: float) -> None:
-    """Raise if the user's event loop is blocked, since every later async call would time out too."""
+async def timed_out(timeout_s: float) -> Failure:
+    """Return a late call's failure. Raise if the user's event loop is blocked, since later calls would fail too."""
     ping = asyncio.run_coroutine_threadsafe(asyncio.sleep(0), _user_loop())
     try:
         await asyncio.wait_for(asyncio.wrap_future(ping), max(timeout_s, 1))
@@ -88,6 +91,7 @@ async def _require_responsive_loop(timeout_s: float) -> None:
             "An async function blocks without await, as requests.get or time.sleep do, and holds up every episode. "
             "Make it a plain def, which gets a thread of its own."
         ) from None
+    return Failure.of(TimedOut(timeout_s))
 
 
 def _start_thread() -> SimpleQueue[Any]:

@@ -23,6 +23,10 @@ def forget_stop() -> None:
     _asked_at = None
 
 
+def is_stopping() -> bool:
+    return _asked_at is not None
+
+
 def is_overdue(began_at: float) -> bool:
     """Tell whether a call has used up its grace period. `began_at` is from `time.monotonic`."""
     return _asked_at is not None and time.monotonic() > max(began_at, _asked_at) + GRACE_SECONDS

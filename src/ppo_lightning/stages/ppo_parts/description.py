@@ -2,6 +2,7 @@
 
 from ppo_lightning.config.groups import SamplingSettings
 from ppo_lightning.config.stage_ppo import PPOConfig
+from ppo_lightning.envs.agents.agent import Agent
 from ppo_lightning.rewards.by_source import SourceRewards
 from ppo_lightning.rewards.terms import RewardTerms
 from ppo_lightning.stages.ppo_parts.setup import Task
@@ -31,5 +32,5 @@ def _describe_reward(reward: RewardTerms, task: Task) -> str:
         model = getattr(getattr(term.reward, "settings", None), "name", None)
         parts.append(f"{term.name} ({model})" if model else term.name)
     if task.environment and task.environment.may_give_rewards:
-        parts.append("any that the environment gives")
+        parts.append(f"any that the {'agent' if isinstance(task.environment, Agent) else 'environment'} gives")
     return ", ".join(parts) or "none"

@@ -14,7 +14,7 @@ from ppo_lightning.data.examples import Prompt
 from ppo_lightning.data.reader import DataReader
 from ppo_lightning.data.record import Record
 from ppo_lightning.data.split import Split
-from ppo_lightning.envs.environment import environment_for
+from ppo_lightning.envs.building import environment_for
 from ppo_lightning.hardware.placement import stage_placement
 from ppo_lightning.models.memory.plan import Workload
 from ppo_lightning.rewards.building import build_reward
@@ -33,7 +33,7 @@ def _workload(config: PPOConfig, prompts: Sequence[Prompt]) -> Workload:
     env = config.env
     if not isinstance(env, NoEnvironment):
         # The length of observations is not known yet, so assume that each is as long as a turn.
-        longest = env.max_tokens or longest + (2 * env.max_turns - 1) * config.sampling.max_new_tokens
+        longest = env.max_tokens or longest + (2 * env.planned_turns - 1) * config.sampling.max_new_tokens
     validates = any(data.val or data.val_size != 0 for data in config.data.by_source.values())
     rows = max(config.ppo.rollout_size, VALIDATION_BATCH if validates else 0)
     return Workload(
@@ -78,7 +78,8 @@ def _preview(config: PPOConfig, reader: DataReader, records: list[Record]) -> It
     if environment or reward.terms:  # Data can be previewed before its reward is chosen.
         prepare_episodes(reward, environment, [records, val], reader.formatter, not config.teacher.is_set)
     if environment:
-        yield "With its environment and tools, the first episode begins:"
+        players = "agent" if config.env.kind == "agent" else "environment and tools"
+        yield f"With its {players}, the first episode begins:"
         yield first_prompt(environment, records[0], reader.formatter)
     if config.teacher.is_set:
         has_tools = bool(environment and environment.has_tools)

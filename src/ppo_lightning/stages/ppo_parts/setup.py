@@ -13,6 +13,7 @@ from ppo_lightning.config.ppo import SeparateCritic
 from ppo_lightning.config.stage_ppo import PPOConfig
 from ppo_lightning.data.encoded import Records
 from ppo_lightning.engines.sampler import open_sampler
+from ppo_lightning.envs.agents.agent import Agent
 from ppo_lightning.envs.environment import Environment
 from ppo_lightning.errors import UserError
 from ppo_lightning.hardware.blocks import allow_checkpointing
@@ -44,7 +45,7 @@ class Task(NamedTuple):
 
     reward: RewardTerms
     true_reward: TrueReward | None
-    environment: Environment | None
+    environment: Environment | Agent | None
     overlap: Status
     """True if some of the next rollout can be made during an update, and otherwise the reason why not."""
 
@@ -59,7 +60,7 @@ def build_task(
     given_reward: GivenReward,
     own_rewards: Mapping[str, GivenReward],
     given_true_reward: GivenReward | None,
-    environment: Environment | None,
+    environment: Environment | Agent | None,
     placement: Placement,
 ) -> Task:
     """Load the rewards and any simulated user."""

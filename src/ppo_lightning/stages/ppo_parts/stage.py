@@ -14,7 +14,9 @@ from ppo_lightning.config.base import with_values
 from ppo_lightning.config.stage_ppo import PPOConfig
 from ppo_lightning.engines.engine import Engine
 from ppo_lightning.engines.sampler import Sampler
-from ppo_lightning.envs.environment import Environment, environment_for
+from ppo_lightning.envs.agents.agent import Agent
+from ppo_lightning.envs.building import environment_for
+from ppo_lightning.envs.environment import Environment
 from ppo_lightning.errors import UserError
 from ppo_lightning.hardware.blocks import allow_checkpointing
 from ppo_lightning.kernels.fast_paths import FastPaths
@@ -69,11 +71,18 @@ class PPOStage(PolicyStage[PPOConfig]):
         tokenizer: PreTrainedTokenizerBase | None = None,
         env: Callable[[], Any] | None = None,
         tools: Sequence[Callable[..., Any]] = (),
+        agent: Callable[..., Any] | None = None,
         validation_reward: GivenReward | None = None,
         scratch: Path | None = None,
     ) -> None:
         """docs/python.md explains the arguments, and `build_rollouts` explains `scratch`."""
         super().__init__(config, model, tokenizer)
+        if agent and config.env.kind != "agent":
+            raise UserError("agent= needs the settings of an agent. Give the config env={'kind': 'agent'}.")
+        if (env or tools) and config.env.kind == "agent":
+            raise UserError(
+                "An agent has its own tools and environment. Remove env= and tools=, and give it as agent=."
+            )
         if (env or tools) and not config.has_env:
             raise UserError("env= and tools= need the settings of an episode. Give the config env={'max_turns': 8}.")
         if env and config.env.kind == "user":
@@ -82,7 +91,8 @@ class PPOStage(PolicyStage[PPOConfig]):
         if unknown := by_source.keys() - (config.data.sources or {}).keys():
             raise UserError(f"reward= is a dict of rewards by source, and data.sources has no {min(unknown)}. Add it.")
         # A tuple keeps torch from registering a reward that is an `nn.Module` as a submodule.
-        self._given = _Given(None if isinstance(reward, Mapping) else reward, by_source, validation_reward, env, tools)
+        shared = None if isinstance(reward, Mapping) else reward
+        self._given = _Given(shared, by_source, validation_reward, env or agent, tools)
         self._scratch = scratch
         self._critic_fingerprint: str | None = None
         self.kl_controller = KLController(config.kl_coef, config.ppo.kl.target, config.ppo.kl.horizon)
@@ -97,7 +107,7 @@ class PPOStage(PolicyStage[PPOConfig]):
         return replace(super().workload(), reward_models=reward_models)
 
     @cached_property
-    def environment(self) -> Environment | None:
+    def environment(self) -> Environment | Agent | None:
         return environment_for(self.config.env, self.config.reward_errors, self._given.env, self._given.tools)
 
     def prepare(self) -> None:
@@ -263,5 +273,6 @@ class _Given(NamedTuple):
     reward: GivenReward | None
     by_source: Mapping[str, GivenReward]
     validation_reward: GivenReward | None
-    env: Callable[[], Any] | None
+    env: Callable[..., Any] | None
+    """The factory of an environment, or an agent."""
     tools: Sequence[Callable[..., Any]]

@@ -1,0 +1,1 @@
+"""Agents that reach the policy through an OpenAI-compatible endpoint."""
