@@ -1,4 +1,4 @@
-"""The agent of `experiment=calculator_agent`: an ordinary loop over OpenAI's client. It needs the package `openai`."""
+"""The agent of `experiment=calculator_agent_ppo`: an ordinary loop over the client of the package `openai`."""
 
 import json
 from typing import Any
