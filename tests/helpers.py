@@ -65,6 +65,12 @@ def code_block(page, language):
     return re.search(f"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[1]
 
 
+def write_files_of(page):
+    """Write each of a page's Python examples that starts with its file's name."""
+    for name, source in re.findall(r"```python\n# (\w+.py)\n(.*?)```", (ROOT / page).read_text(), re.DOTALL):
+        Path(name).write_text(source)
+
+
 def checkpoint(run, name="last"):
     """Return a checkpoint as it is stored. A folder's weights are joined by torch's reader, and not by our own."""
     path = Path(run, "checkpoints", f"{name}.ckpt")

@@ -65,6 +65,14 @@ def test_checkpoint_benchmark_measures_each_kind_of_work():
 
 
 @pytest.mark.slow
+def test_agent_benchmark_plays_the_same_tokens_both_ways_at_temperature_0(model):
+    folder = model("gpt2", chat=True, max_position_embeddings=1024)
+    done = run("agents.py", folder, "--rollouts=1", "--episodes=2", "--temperature=0")
+    with_tools, as_agent = re.findall(r"(\d+) tokens", done.stdout)
+    assert with_tools == as_agent != "0"
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["table", "plans"])
 def test_table_of_memory_is_current(name):
     assert (table := run("memory.py", name).stdout) and table in (ROOT / "docs/hardware.md").read_text()

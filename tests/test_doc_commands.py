@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import os
 import re
 import shlex
 import shutil
@@ -11,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import ROOT, code_block, slow, write_jsonl
+from tests.helpers import ROOT, code_block, slow, write_files_of, write_jsonl
 
 SAMPLES = ROOT / "src/ppo_lightning/samples"
 FILES = {
@@ -72,9 +73,10 @@ def test_pages_commands_succeed(command, model, page, monkeypatch):
     Path("films.csv").write_text("title\nThe Long Winter\n")
     Path("secrets.csv").write_text("secret\n" + "".join(f"{number}\n" for number in range(9)))
     Path("sums.csv").write_text("prompt,answer\n" + "".join(f"{number}+1=,{number + 1}\n" for number in range(9)))
-    environments = (ROOT / "docs/environments.md").read_text()
-    for name, source in re.findall(r"```python\n# (\w+.py)\n(.*?)```", environments, re.DOTALL):
-        Path(name).write_text(source)
+    Path("questions.csv").write_text(Path("sums.csv").read_text().replace("prompt", "question"))
+    write_files_of("docs/environments.md")
+    write_files_of("docs/agents.md")
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     Path("my_reward.py").write_text(code_block("README.md", "python") + code_block("docs/rewards.md", "python"))
     Path("my_conf/reward").mkdir(parents=True)
     Path("my_conf/reward/brief.yaml").write_text(code_block("docs/rewards.md", "yaml"))

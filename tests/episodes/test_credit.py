@@ -187,17 +187,23 @@ def distance(one, other, chances):
     return (episodes[0] - episodes[1]).abs().sum().item() / 2
 
 
-@pytest.mark.parametrize("advantage", ["gae", slow("rloo")])
-def test_two_turns_converge_to_the_optimum_of_backward_induction(model, advantage):
-    folder, steps = model("gpt2", "ab"), 100
-    first, second = reference = policy_of(AutoModelForCausalLM.from_pretrained(folder))
+def optimum_of(reference):
+    """Return the best policy, and the chance of each observation after each first action [3, 2]."""
+    first, second = reference
     chances = torch.tensor([[CHANCE_OF_A[action], 1 - CHANCE_OF_A[action]] for action in ACTIONS])
     last = second.log() + torch.tensor([[SECOND_REWARDS.get((x, y), 0) for y in ACTIONS] for x in OBSERVATIONS]) / COEF
     at_once = first.log() + torch.tensor([FIRST_REWARDS[action] for action in ACTIONS]) / COEF
     optimum = (at_once + (chances * last.logsumexp(2)).sum(1)).softmax(0), last.softmax(2)
     short_sighted = at_once.softmax(0), last.softmax(2)
     assert min(distance(optimum, other, chances) for other in (reference, short_sighted)) > 0.15
+    return optimum, chances
 
+
+@pytest.mark.parametrize("advantage", ["gae", slow("rloo")])
+def test_two_turns_converge_to_the_optimum_of_backward_induction(model, advantage):
+    folder, steps = model("gpt2", "ab"), 100
+    reference = policy_of(AutoModelForCausalLM.from_pretrained(folder))
+    optimum, chances = optimum_of(reference)
     rows = write_jsonl(Path("rows.jsonl"), [{"prompt": "a"}])
     module = ppo_module(
         folder,

@@ -117,6 +117,16 @@ def test_adapter_from_sft_is_continued_alike(command, two_ranks, ppo_job, adapte
     )
 
 
+@pytest.mark.parametrize("strategy", [0, slow(1)])
+def test_agents_play_alike_on_two_ranks_even_if_some_never_call(command, two_ranks, model, strategy):
+    rows = write_jsonl(Path("rows.jsonl"), [{"prompt": prompt} for prompt in ("a", "b", "the film")])
+    agent = "env=agent", "env.agent=tests.agents.examples:silent_on_a", "reward=none", "reward_errors.score=0"
+    sizes = "ppo.rollout_size=5", "ppo.minibatch_size=2", "sampling.max_new_tokens=3", "hardware.max_tokens=48"
+    job = f"model.name={model('llama', chat=True)}", f"data.train={rows}", "adapter=none", "optim.lr=1e-3"
+    assert_same(command, two_ranks, [*job, *agent, *sizes], [STRATEGIES[strategy]])
+    assert {len(row["turns"]) for row in read_jsonl("one/samples.jsonl")} == {0, 3, 4}
+
+
 @pytest.mark.parametrize("advantage", ["grpo", slow("rloo")])
 def test_group_may_span_ranks(command, two_ranks, ppo_job, advantage):
     job = [*ppo_job, f"ppo.advantage={advantage}", "ppo.rollout_size=9", "ppo.group_size=3"]

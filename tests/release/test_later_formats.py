@@ -1,4 +1,4 @@
-"""Runs in formats 2 to 6 resume and export. Each step_3.json has the figures of the code that wrote the runs."""
+"""Runs in formats 2 to 7 resume and export. Each step_3.json has the figures of the code that wrote the runs."""
 
 import json
 import shutil
@@ -12,7 +12,7 @@ from ppo_lightning.checkpoints.paths import main_file
 from tests.helpers import ROOT, checkpoint, read_jsonl
 
 RUNS = ("stale", "agent", "dpo", "reward", "systems")
-LATER = [(4, "taught"), (4, "prefixes"), (5, "sharded"), (6, "mixed")]
+LATER = [(4, "taught"), (4, "prefixes"), (5, "sharded"), (6, "mixed"), (7, "sequences")]
 
 
 @pytest.mark.parametrize(("version", "run"), [*product((2, 3), RUNS), *LATER])
@@ -23,6 +23,8 @@ def test_run_takes_the_step_that_its_release_would_and_exports(command, version,
     )
     if run == "prefixes":
         shutil.copytree(ROOT / "tests/release/format_3/reward", "reward")
+    if run == "sequences":
+        shutil.copy(stored / "own_agent.py", ".")
     shutil.copytree(stored / run, run)
     assert torch.load(main_file(Path(run, "checkpoints/last.ckpt")))["format_version"] == version
     command("export", f"run={run}", "output_dir=export")

@@ -64,8 +64,9 @@ def test_stage_trains_validates_exports_and_resumes_exactly(on_device, model, st
             "reward": {"kind": "none"},
             "ppo": {"rollout_size": 4, "scale_reward": True},
         },
+        {"env": {"agent": "tests.agents.examples:manager", "concurrency": 3}, "reward": {"kind": "none"}},
     ],
-    ids=["soft prompt and critic", "top-p and groups", "no kernels", "teacher", "an environment"],
+    ids=["soft prompt and critic", "top-p and groups", "no kernels", "teacher", "an environment", "an agent"],
 )
 def test_other_kinds_of_ppo_give_what_the_cpu_gives(on_device, model, more):
     settings = {"model": {"name": model("gemma3")}, **more}

@@ -141,6 +141,19 @@ def test_markup_and_right_to_left_text_stay_text_in_every_field(show):
         expect(view.locator("main :is(script, img, a, h1)")).to_have_count(0)
 
 
+def test_agents_turns_show_their_sequences_and_the_prompt_that_starts_one(command, show, model, prompts):
+    agent = "env=agent", "env.agent=tests.agents.test_runs:interleaved", "reward=none", "ppo.rollout_size=2"
+    job = f"model.name={model('gpt2', chat=True)}", f"data.train={prompts}", "sampling.stop_at_eos=false"
+    command("train", *job, *agent, "max_steps=1", "output_dir=runs/agent")
+    view = show("agent")
+    expect(view.locator(".detail .policy .speaker")).to_contain_text(["sequence 1", "sequence 2", "sequence 1"])
+    hidden = view.locator(".detail .sequence .text")
+    expect(hidden).to_be_hidden()
+    view.get_by_text("The next turn starts sequence 2").click()
+    expect(hidden).to_be_visible()
+    expect(hidden).to_have_text("b")
+
+
 def test_filters_and_a_warnings_link_choose_among_an_agents_episodes(command, show):
     turns = [
         {

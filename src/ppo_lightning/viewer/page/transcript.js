@@ -15,7 +15,7 @@ export function promptTranscript(sample) {
 
 /** Return all that follows the prompt. `colouredTurns` take the place of the policy's messages. */
 export function completionTranscript(sample, colouredTurns) {
-  const { turns, info, last_observation } = sample.record;
+  const { turns, info, last_observation, sequences = [] } = sample.record;
   let turn = -1;
   const draw = (message) => {
     if (turns && message.role !== "assistant") {
@@ -23,13 +23,23 @@ export function completionTranscript(sample, colouredTurns) {
     }
     turn += 1;
     const figures = Object.entries(turns?.[turn] ?? {}).map(([name, value]) => `${name} ${formatNumber(value)}`);
+    const number = sequences.findIndex((sequence) => sequence.turns.includes(turn));
+    if (number >= 0) figures.unshift(`sequence ${number + 1}`);
     return [
+      number > 0 && sequences[number].turns[0] === turn ? sequenceStart(number, sequences[number].prompt) : null,
       bubble(message.role, "policy", colouredTurns[turn] ?? body(message), figures.join(" · ")),
       infoBox("info", info?.[turn]),
     ];
   };
   const last = last_observation && bubble("last observation", "observation", textBlock(last_observation), "not seen");
   return el("div", { class: "transcript" }, sample.messages.map(draw), last || null);
+}
+
+/** All that the policy read for a call of an agent that did not extend an earlier call. */
+function sequenceStart(number, prompt) {
+  const messages = prompt.map((message) => bubble(message.role, "", body(message)));
+  const summary = el("summary", {}, `The next turn starts sequence ${number + 1}. Show its whole prompt.`);
+  return el("details", { class: "sequence" }, summary, el("div", { class: "transcript" }, messages));
 }
 
 function bubble(speaker, kind, content, note = "") {
