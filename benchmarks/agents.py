@@ -59,9 +59,8 @@ def main() -> None:
                 seconds[name] += time.perf_counter() - began
                 tokens[name] += sum(len(episode.target_ids) for episode in episodes)
     for name in WAYS:
-        print(
-            f"{name}: {seconds[name] / options.rollouts:.2f} s and {tokens[name] / options.rollouts:.0f} tokens a rollout"
-        )
+        count = options.rollouts
+        print(f"{name}: {seconds[name] / count:.2f} s and {tokens[name] / count:.0f} tokens a rollout")
     print(f"The agent takes {seconds['env.agent'] / seconds['env.tools']:.2f} times as long.")
 
 
