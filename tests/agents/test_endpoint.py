@@ -226,7 +226,7 @@ def test_client_reaches_the_endpoint_past_a_proxy(roomy, server, monkeypatch):
 
 
 @pytest.mark.parametrize("says_so", [True, False])
-def test_retry_of_a_call_that_timed_out_gets_its_reply_and_is_one_turn(roomy, says_so):
+def test_retry_of_a_call_that_timed_out_gets_its_reply_and_is_one_turn(roomy, says_so, caplog):
     has_timed_out, replies = threading.Event(), []
 
     def agent(base_url, api_key):
@@ -242,4 +242,4 @@ def test_retry_of_a_call_that_timed_out_gets_its_reply_and_is_one_turn(roomy, sa
     player.sampler.engine.submit = lambda *request: has_timed_out.wait(20) and submit(*request)
     (episode,) = player.play(starts())
     assert [reply["choices"][0]["message"]["content"] for reply in replies] == ["first", "first", "second"]
-    assert len(episode.spans) == 2
+    assert len(episode.spans) == 2 and "raise the client's timeout" in caplog.text

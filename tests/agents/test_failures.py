@@ -13,6 +13,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from openai import BadRequestError, OpenAI
 
 from ppo_lightning.errors import UserError
 from ppo_lightning.user_code import stopping
@@ -59,14 +60,16 @@ def test_function_gets_what_it_declares_and_no_column_replaces_the_endpoint(room
     assert seen[-1] == ["Answer", "api_key", "base_url", "prompt", "seed"]
 
 
-@pytest.mark.parametrize(("answer", "reward"), [(True, 1), (-2, -2), (None, None), ({"reward": 0.5, "ok": True}, 0.5)])
+@pytest.mark.parametrize(
+    ("answer", "reward"), [(True, 1), (-2, -2), (None, None), ({"reward": 0.5, "ok": True, "said": "a\u2028b"}, 0.5)]
+)
 def test_function_and_program_give_a_reward_or_leave_it(roomy, answer, reward):
     def agent(base_url, api_key):
         ask(base_url, api_key, "a")
         return answer
 
-    printed = json.dumps(answer) if isinstance(answer, dict) else str(answer)
-    for settings in ({"function": agent}, program(f"print('x' * 10**6); print({printed!r}); print()")):
+    printed = json.dumps(answer, ensure_ascii=False) if isinstance(answer, dict) else str(answer)
+    for settings in ({"function": agent}, program(f"print('x' * 2**21); print({printed!r}); print()")):
         (episode,) = scripted(roomy, ["a"], **settings).play(starts())
         assert (sum(episode.rewards), episode.interaction.gives_rewards) == (reward or 0, reward is not None)
         assert episode.explanation.info_numbers == ({"ok": 1} if isinstance(answer, dict) else {})
@@ -119,12 +122,13 @@ FAILURES = {
     "hang": ({"function": hangs}, "raise reward_errors.timeout_s", 1),
     "async hang": ({"function": hangs_async}, "raise reward_errors.timeout_s", 1),
     "text": ({"function": gives_text}, "returned 'a', where a finite number", 1),
-    "silent": ({"function": examples.silent}, "without a reply(?s:.*)must declare base_url", 0),
+    "silent": ({"function": examples.silent}, "without calling(?s:.*)must declare base_url", 0),
     "refused": ({"function": is_refused}, "last request was refused: n=2", 0),
     "status": (program("sys.exit('no luck')"), "status 1.\nno luck", 1),
     "signal": (program("os.kill(os.getpid(), 9)"), "killed by signal 9", 1),
     "nan": (program("print('nan')"), "ended its output with nan", 1),
     "words": (program("print('The answer is 4')"), "ended its output with 'The answer is 4'", 1),
+    "long line": (program("print(1); print('1' * 2**21)"), "a line of more than", 1),
     "silent program": ({"command": ["true"]}, "requests to OPENAI_BASE_URL", 0),
 }
 
@@ -181,21 +185,41 @@ def test_limit_truncates_the_episode_and_does_not_stop_the_run(roomy, settings, 
 
     (episode,) = scripted(roomy, ["yes"], endless, **settings).play(starts())
     assert (episode.finish, episode.explanation.limit, episode.failure) == ("length", limit, "")
-    assert (
-        sum(episode.rewards) == reward and len(episode.ids) <= 50
-        if "max_tokens" in settings
-        else len(episode.spans) == 3
-    )
+    assert sum(episode.rewards) == reward
+    assert len(episode.ids) <= 50 if "max_tokens" in settings else len(episode.spans) == 3
+
+
+def test_error_at_a_limit_gets_the_score_of_failures_and_any_other_error_after_it_is_a_failure(roomy):
+    def agent(base_url, api_key, mistake):
+        with OpenAI(base_url=base_url, api_key=api_key) as client, suppress(BadRequestError if mistake else ()):
+            for text in ("a", " the" * 99):
+                client.chat.completions.create(model="policy", messages=[{"role": "user", "content": text}])
+        return {}[mistake]
+
+    (episode,) = scripted(roomy, ["a"], agent, max_tokens=50, on_error={"score": -1}).play(starts(mistake=""))
+    assert (sum(episode.rewards), episode.failure, episode.explanation.limit) == (-1, "", "env.max_tokens")
+    with pytest.raises(UserError, match="KeyError: 'mine'"):
+        scripted(roomy, ["a"], agent, max_tokens=50).play(starts(mistake="mine"))
+
+
+def test_async_agent_that_blocks_its_loop_is_warned_of(roomy, monkeypatch, caplog):
+    monkeypatch.setattr("ppo_lightning.envs.agents.session.BLOCKING_SECONDS", 0)
+
+    async def blocking(base_url, api_key):
+        ask(base_url, api_key, "a")
+
+    scripted(roomy, ["a"], blocking).play(starts())
+    assert "Make it a plain def" in caplog.text
 
 
 CHILDREN = (
-    "children = [subprocess.Popen(['sleep', '60'], start_new_session=own) for own in {}]\n"
+    "children = [subprocess.Popen(['sleep', '60'], start_new_session=own, stdout=-3, stderr=-3) for own in {}]\n"
     "open('pids', 'w').write(json.dumps([os.getpid(), *(child.pid for child in children)]))\n"
 )
 
 
 @pytest.mark.parametrize(
-    "code", [CHILDREN.format([False]) + "print(1)", CHILDREN.format([False, True]) + "time.sleep(60)"]
+    "code", [CHILDREN.format([False, True]) + "print(1)", CHILDREN.format([False, True]) + "time.sleep(60)"]
 )
 def test_no_process_outlives_its_episode(roomy, code):
     before = psutil.Process().children()

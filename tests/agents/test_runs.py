@@ -212,7 +212,9 @@ def test_256_agents_that_are_killed_in_mid_rollout_lose_and_repeat_nothing(job):
 
 @pytest.mark.slow
 def test_no_program_outlives_a_trainer_that_is_killed(job):
-    Path("agent.sh").write_text("sleep 600 & echo $$ $! >> pids; [ $(wc -l < pids) -ge 2 ] && kill -9 $PPID; wait")
+    Path("agent.sh").write_text(
+        "timeout 600 sleep 600 & echo $$ $! >> pids; [ $(wc -l < pids) -ge 2 ] && kill -9 $PPID; wait"
+    )
     assert run_script(*job, "env.command=[sh,agent.sh]", "output_dir=run").status == -9
     pids = [*map(int, Path("pids").read_text().split())]
     assert len(pids) >= 4 and all(map(has_ended, pids))
@@ -245,6 +247,7 @@ def test_other_commands_play_the_agent_and_someone_elses_run_needs_trust(command
         (["env.agent=mine.py:manager", "env.max_turns=0"], "env.max_turns=0 is not possible"),
         (["env.agent=mine.py:manager", "env.cwd=."], "env.cwd is the folder of env.command"),
         (["env.command='python mine.py'"], "each argument separately"),
+        (["env.agent=mine.py:silent"], "can never call the policy"),
         (["env.agent=needs.py:solve"], "takes `answer`, which is not among the columns"),
     ],
 )
@@ -252,6 +255,17 @@ def test_impossible_agent_is_refused_before_the_model_loads(command, job, settin
     Path("needs.py").write_text("def solve(base_url, api_key, answer): ...")
     monkeypatch.setattr(PPOModule, "load_models", lambda self: pytest.fail("The model was loaded."))
     assert message in command("train", *job, *settings, "output_dir=run", fails=True).err
+
+
+def test_teacher_may_be_the_only_signal_of_an_agent_that_returns_nothing(command, job):
+    Path("plain.py").write_text(
+        "from mine import ask\ndef solve(base_url, api_key, prompt): ask(base_url, api_key, prompt)"
+    )
+    result = command(
+        "train", *job, "env.agent=plain.py:solve", "teacher.context='Say it'", "max_steps=2", "output_dir=run"
+    )
+    assert all(line["teacher/kl"] > 0 and line["optim/grad_norm"] > 0 for line in read_jsonl("run/metrics.jsonl"))
+    assert "Warning" not in result.err and "nan" not in result.out
 
 
 def test_agent_and_environment_in_python_exclude_each_other():

@@ -103,6 +103,15 @@ def test_later_system_message_is_never_lost(roomy, template, expected):
     assert shown(episode, player) == expected
 
 
+def test_client_may_drop_the_reasoning_of_all_but_the_latest_reply(roomy):
+    def script(say):
+        first = say("a")
+        second = say("a", first, "b")
+        say("a", {"role": "assistant", "content": "1 "}, "b", second, "c")
+
+    assert len(talk(roomy, ["<think>hm</think>1"], script)[0].sequences) == 1
+
+
 def test_history_is_rendered_afresh_if_only_its_reasoning_would_overfill_the_context(roomy):
     thought = f"<think>{' the' * 30}</think>1"
     episode, player = talk(roomy, [thought, "2"], lambda say: say("a", say("a"), " the" * 20), max_tokens=80)
@@ -218,7 +227,8 @@ def test_reward_reads_all_calls_and_its_span_lands_in_the_sub_agents_sequence(ro
         ask(base_url, api_key, SYSTEM, "b")
         ask(base_url, api_key, "a", first, "c")
 
-    def reward(completion):
+    def reward(completion, completion_ids):
+        assert all(f"{text}<|end|>" in player.sampler.formatter.decode(completion_ids) for text in ("1", "film", "3"))
         assert [turn["content"] for turn in completion] == ["1", "b", "the film", "c", "3"]
         return [(2, 0, 3, 8)]
 

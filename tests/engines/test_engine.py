@@ -219,7 +219,7 @@ def test_episode_is_plain_data_with_its_reward_on_its_last_token_and_the_policys
     score_episodes(reward_of(lambda completion: 0.5), sampler, [starts[0].prompt], [episode])
     saved = json.loads(json.dumps(dataclasses.asdict(episode), default=list))
     assert (saved["spans"], saved["rewards"], saved["policy_version"]) == ([[2, 5]], [0, 0, 0.5], 7)
-    assert all(token in kept for token, kept in zip(saved["ids"][2:], saved["sampling_masks"], strict=True))
+    assert all(token in kept for token, kept in zip(saved["sequence_ids"][0][2:], saved["sampling_masks"], strict=True))
 
 
 def test_model_whose_own_cache_is_wrong_is_named_and_decodes_without_it(model, monkeypatch, caplog):

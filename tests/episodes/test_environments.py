@@ -299,7 +299,7 @@ def test_mistake_gets_one_message_with_its_cause_and_cure(command, roomy, source
     ("settings", "message"),
     [
         (["env=python"], "Set env.factory, env.tools or both"),
-        (["env.max_turns=3"], "Set env=python or env=user"),
+        (["env.max_turns=3"], "Set env=agent or env=python or env=user"),
         (["ppo.turn_gamma=0.9"], "without an env there is one"),
         (["env=python", "env.tools=[add]"], "Write it as FILE.py:NAME"),
         (["env=user", "data.chat_template=false"], "needs a chat template"),

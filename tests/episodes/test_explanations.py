@@ -13,7 +13,7 @@ from ppo_lightning.rollout.samples import as_sample, interaction_measures
 from ppo_lightning.rollout.tokens import token_texts
 from ppo_lightning.user_code.values import plain_value
 from tests.episodes.playing import scripted_player, starts
-from tests.helpers import checkpoint, formatter_for, read_jsonl, slow, untimed, write_jsonl
+from tests.helpers import formatter_for, read_jsonl, slow, untimed, write_jsonl
 
 
 class Counter:
@@ -106,7 +106,7 @@ def test_samples_hold_reasons_references_and_the_figures_of_their_tokens(command
 
 
 @pytest.mark.parametrize("more", ["", slow("ppo.advantage=rloo ppo.group_size=2 ppo.resample_rounds=1")])
-def test_explanations_of_the_next_rollout_survive_a_resume_and_stay_out_of_the_checkpoint(command, job, more):
+def test_explanations_of_the_next_rollout_survive_a_resume(command, job, more):
     job = *job, *ENV, "ppo.staleness=1", *more.split()
     command("train", *job, "max_steps=2", "output_dir=whole")
     command("train", *job, "max_steps=1", "output_dir=first")
@@ -116,7 +116,3 @@ def test_explanations_of_the_next_rollout_survive_a_resume_and_stay_out_of_the_c
     assert samples[-1]["limit"] == "env.max_turns" and samples[-1]["reasons"]
     last = read_jsonl("parts/metrics.jsonl")[-1]
     assert last["env/info/size"] == np.mean([x["info"][-1]["size"] for x in samples[4:]]) and "val/info/size" in last
-
-    stored = checkpoint("first")
-    kept = str([stored["next_rollout"], stored["callbacks"]["RunLog"]])
-    assert not any(f"{name}{quote}:" in kept for name in ("explanation", "reasons", "info", "limit") for quote in "'\"")

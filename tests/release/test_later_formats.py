@@ -32,6 +32,9 @@ def test_run_takes_the_step_that_its_release_would_and_exports(command, version,
     in_one_process = ["hardware=cpu"] if run == "sharded" else []
     command("train", f"resume={run}", "max_steps=3", "output_dir=more", "trust=true", *in_one_process)
     metrics, expected = read_jsonl("more/metrics.jsonl")[-1], json.loads((stored / "step_3.json").read_text())[run]
+    # It divides by the variance of nearly equal returns, so another processor's rounding moves it by 4e-5.
+    if (explained := expected["metrics"].pop("critic/explained_variance", None)) is not None:
+        assert metrics["critic/explained_variance"] == pytest.approx(explained, abs=2e-4)
     assert {name: metrics[name] for name in expected["metrics"]} == pytest.approx(expected["metrics"], abs=1e-5)
     adapters = [x.flatten() for name, x in checkpoint("more")["state_dict"].items() if "lora_B" in name]
     assert torch.cat(adapters).norm().item() == pytest.approx(expected["lora_B_norm"], rel=1e-4)

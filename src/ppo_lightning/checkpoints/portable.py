@@ -48,9 +48,14 @@ def make_portable(folder: Path, formatter: Formatter, base: str) -> None:
 
 @contextmanager
 def _edited(path: Path) -> Iterator[dict[str, Any]]:
-    values = json.loads(path.read_bytes())
+    values = json.loads(path.read_bytes(), object_hook=_with_plain_floats)
     yield values
     path.write_text(json.dumps(values, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def _with_plain_floats(value: dict[str, Any]) -> Any:
+    """transformers 5 writes infinity as an object, as in Mamba 2's config. Both versions read a bare `Infinity`."""
+    return float(value["__float__"]) if value.keys() == {"__float__"} else value
 
 
 def _add_earlier_keys(config: dict[str, Any]) -> None:

@@ -81,9 +81,9 @@ def _environment(config: ChatConfig) -> Environment | Agent | None:
         settings = PythonEnvironment(**{field.name: getattr(settings, field.name) for field in fields(EpisodeSettings)})
     environment = environment_for(settings, RewardErrorSettings())
     if environment and makes_prompts(settings):
-        log.info(
-            'Each line starts an episode of %s: a prompt, or a row such as {} or {"name": "value"}.', environment.name
-        )
+        names = environment.columns if isinstance(environment, Agent) else []
+        row = json.dumps({name: "value" for name in names or ["name"] if name != "seed"})
+        log.info("Each line starts an episode of %s: a prompt, or a row such as %s.", environment.name, row)
     return environment
 
 

@@ -63,7 +63,7 @@ class PPOSettings:
     clip_high: Positive | None = None
     """A separate clip range for ratios above 1. `null` is `clip`."""
     average_by: Literal["token", "sequence", "prompt"] = "token"
-    """What has equal weight in the loss: every token, every completion, or every prompt's group of completions."""
+    """What has equal weight in the loss: every token, every completion or episode, or every prompt's group of them."""
     mask_truncated: bool = False
     """Leave truncated completions out of the policy loss. They still count for the critic and for group baselines."""
     resample_rounds: Natural = 0

@@ -116,7 +116,7 @@ def declared_arguments(signature: inspect.Signature, name: str, row: Row, others
         elif parameter.default is parameter.empty:
             raise row.error(
                 f"{name} takes `{parameter.name}`, which is not among the columns ({', '.join(row.fields)}). "
-                "Rename it, give it a default, or set data.train to rows that have it."
+                "Rename it, give it a default, or give rows that have it."
             )
     return arguments
 

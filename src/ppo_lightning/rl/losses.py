@@ -15,7 +15,7 @@ class PolicyLossInputs(NamedTuple):
     """The log of each token's probability now over its probability when the rollout was sampled."""
     advantages: Tensor
     lengths: Sequence[int]
-    """How many of the tokens belong to each sequence."""
+    """How many of the tokens belong to each sequence. The sequences of an agent's episode may be in several passes."""
     clip: float
     clip_high: float | None = None
 

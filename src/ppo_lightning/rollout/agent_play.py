@@ -1,5 +1,6 @@
 """The episode loop of an agent, which calls the policy where an environment would be called."""
 
+import sys
 import time
 from collections.abc import Callable, Coroutine, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -11,10 +12,11 @@ from ppo_lightning.data.record import Record
 from ppo_lightning.engines.engine import Engine, Generation
 from ppo_lightning.engines.runner import GRACE_SECONDS, Pacing, suspend
 from ppo_lightning.engines.sampler import Sampler
-from ppo_lightning.envs.agents.agent import Agent, Outcome
+from ppo_lightning.envs.agents.agent import Agent
 from ppo_lightning.envs.agents.requests import ApiError
 from ppo_lightning.envs.agents.session import Call, Session
 from ppo_lightning.errors import UserError
+from ppo_lightning.rollout.agent_outcome import conclude, failure_of
 from ppo_lightning.rollout.conversation import with_tools
 from ppo_lightning.rollout.episode import Episode
 from ppo_lightning.rollout.play import EpisodeStart
@@ -22,8 +24,6 @@ from ppo_lightning.rollout.trace import Prepared, Trace
 from ppo_lightning.text.escaping import unescaped
 from ppo_lightning.text.formatter import Formatter
 from ppo_lightning.user_code.background import in_background
-from ppo_lightning.user_code.calling import Failure
-from ppo_lightning.user_code.stopping import is_stopping
 
 T = TypeVar("T")
 
@@ -60,6 +60,7 @@ async def play_agent(session: Session, trace: Trace) -> Episode:
     quiet_s = GRACE_SECONDS if torch.are_deterministic_algorithms_enabled() else QUIET_SECONDS
     while calls := await _background(session.next_calls(quiet_s)):
         ends_at = time.monotonic() + ROUND_SECONDS
+        trace.last_limit = ""
         sampled: list[tuple[Prepared, Generation, Call]] = []
         while calls:
             accepted = _accepted(calls, trace)
@@ -68,7 +69,7 @@ async def play_agent(session: Session, trace: Trace) -> Episode:
             calls = await _background(session.further_calls(ends_at - time.monotonic() if sampled else 0))
         for prepared, generation, call in sorted(sampled, key=lambda each: _place(each[0])):
             call.answer.set_result(trace.add(prepared, generation))
-    _conclude(session, trace)
+    conclude(session, trace)
     return trace.episode
 
 
@@ -78,7 +79,7 @@ def first_call(agent: Agent, record: Record, formatter: Formatter) -> str:
     with _serving(agent, [session], None):
         calls = in_background(session.next_calls(QUIET_SECONDS)).result()
     if not calls:
-        raise UserError(_failure_of(session, has_called=False))
+        raise UserError(failure_of(session, has_called=False))
     chat = calls[0].request
     template = with_tools(formatter, record, chat.tools, chat.variables).template
     return unescaped(template.render(chat.conversation, add_generation_prompt=True))
@@ -89,14 +90,12 @@ def _serving(agent: Agent, sessions: Sequence[Session], max_tokens: int | None) 
     async def close() -> None:
         for session in sessions:
             await session.close()
-        await agent.server.close()
 
-    agent.server.context = max_tokens if max_tokens and max_tokens < 2**31 else None
-    in_background(agent.server.open()).result()
-    try:
-        yield
-    finally:
-        in_background(close()).result()
+    with agent.serving(None if max_tokens == sys.maxsize else max_tokens):
+        try:
+            yield
+        finally:
+            in_background(close()).result()
 
 
 async def _background(work: Coroutine[Any, Any, T]) -> T:
@@ -116,49 +115,3 @@ def _accepted(calls: Sequence[Call], trace: Trace) -> list[tuple[Prepared, Call]
 
 def _place(call: Prepared) -> tuple[Sequence[int], int]:
     return call.request.prompt, call.request.seed
-
-
-def _conclude(session: Session, trace: Trace) -> None:
-    """Give the episode its reward, or its failure."""
-    agent, episode, interaction = session.agent, trace.episode, trace.interaction
-    outcome = session.outcome
-    interaction.seconds = session.seconds
-    episode.explanation.add_reference(session.record, agent.columns)
-    if isinstance(outcome, Failure) and is_stopping():
-        raise UserError(
-            "An agent has failed after the signal, which may have reached it too, so this step is given up."
-        )
-
-    if episode.spans and (limit := trace.limit_behind(session.last_refusal)):
-        interaction.is_truncated = True
-        episode.finish = "length"
-        episode.explanation.limit = limit
-        # The policy has caused this error, so it must not stop the run.
-        if isinstance(outcome, Failure) and not outcome.is_timeout:
-            ended = f"{agent.name} has ended with an error at {limit}. Such episodes are truncated, and earn 0 from it."
-            agent.warn_once(limit, f"{episode.row}: {ended}")
-            outcome = Outcome(0.0, {})
-    if not (isinstance(outcome, Outcome) and episode.spans):
-        interaction.failure = _failure_of(session, has_called=bool(episode.spans))
-        agent.raise_unless_tolerated(interaction.failure)
-        outcome = Outcome(agent.on_error.score or 0.0, {})
-
-    interaction.gives_rewards = outcome.reward is not None
-    if episode.spans:
-        episode.rewards[-1] = outcome.reward or 0.0
-    if outcome.info:
-        episode.explanation.info = [*({} for _ in episode.spans[1:]), outcome.info]
-
-
-def _failure_of(session: Session, has_called: bool) -> str:
-    agent, outcome, refusal = session.agent, session.outcome, session.last_refusal
-    lines = [
-        f"{agent.name} {outcome.what if isinstance(outcome, Failure) else 'ended without a reply from the policy.'}"
-    ]
-    if refusal and str(refusal)[:40] not in lines[0]:
-        lines.append(f"Its last request was refused: {refusal}")
-    if isinstance(outcome, Failure) and outcome.is_timeout:
-        lines.append("Fix it, or raise reward_errors.timeout_s.")
-    else:
-        lines.append("Fix it, and run again." if has_called or refusal else agent.how_to_call)
-    return str(session.record.row.error("\n".join(lines).replace(session.key, "(the key)")))

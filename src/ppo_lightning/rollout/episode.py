@@ -169,8 +169,8 @@ class Episode:
 
     def record(self, prompt: Record) -> Record:
         """Return what a reward scores: the last turn, after all that came before it."""
-        sequence = self.sequences[-1]
-        ids = sequence.ids[sequence.spans[0][0] :] if sequence.spans else []
+        after_prompts = (self.ids_of(turns[0])[self.spans[turns[0]][0] :] for turns in self.turns_by_sequence)
+        ids = [id_ for own in after_prompts for id_ in own]
         record = prompt._replace(completion=self.text, ids=ids, sampled=self.last_turn, reply_fields={}, rejected=None)
         if self.interaction is None:
             return record

@@ -26,8 +26,24 @@ from ppo_lightning.text.formatter import Formatter
 from ppo_lightning.text.observations import ids_after
 from ppo_lightning.text.shortening import LONGEST_TOKEN
 
-TOO_LONG = "context_length_exceeded"
-TOO_MANY = "max_turns_exceeded"
+
+class _Answered(NamedTuple):
+    """A call that a later one may extend."""
+
+    opening: Opening
+    replies: dict[int, Reply]
+    """The policy's turns in `ids`, by their place among the messages. The last is the reply to this call."""
+    ids: list[int]
+
+    def is_repeated_by(self, history: list[Message], later: Opening) -> bool:
+        """Tell whether `history` is this call's messages and its reply, in a `later` call with the same tools."""
+        own = self.opening
+        if (len(history), later.tools, later.variables) != (len(own.messages) + 1, own.tools, own.variables):
+            return False
+        return all(
+            self.replies[place].is_repeated_by(turn) if place in self.replies else turn == own.messages[place]
+            for place, turn in enumerate(history)
+        )
 
 
 class Prepared(NamedTuple):
@@ -36,15 +52,9 @@ class Prepared(NamedTuple):
     chat: ChatRequest
     opening: Opening
     """All of the call's messages, with its tools."""
-    extended: list[int]
-    """The tokens of the earlier call that this one extends, with that call's reply, or none."""
+    extended: _Answered | None
+    """The earlier call whose tokens this one begins with."""
     request: Request
-
-
-class _Answered(NamedTuple):
-    opening: Opening
-    reply: Reply
-    ids: list[int]
 
 
 class Trace:
@@ -57,6 +67,10 @@ class Trace:
         prompt = as_messages(record.prompt) or [message("user", "")]  # It stands in if the agent never calls.
         self.interaction = Interaction([*prompt], len(prompt), [])
         self.episode = Episode(record.row.where, start.group, interaction=self.interaction)
+        self.at_limits: dict[str, ApiError] = {}
+        """The latest refusal at each limit that the episode has met, by the limit's name."""
+        self.last_limit = ""
+        """The limit at which a call of the latest round was refused, if any."""
         self._answered: list[_Answered] = []
         self._seen: Counter[int] = Counter()
         """How often each distinct call has been made."""
@@ -64,7 +78,8 @@ class Trace:
     def prepare(self, chat: ChatRequest) -> Prepared:
         """Raise an `ApiError` if the call cannot be answered."""
         if self._seen.total() >= self.agent.settings.max_turns:
-            raise ApiError(f"The episode has made its {self._seen.total()} calls (env.max_turns).", code=TOO_MANY)
+            text = f"The episode has made its {self._seen.total()} calls (env.max_turns)."
+            raise self._refusal_at("env.max_turns", ApiError(text, code="max_turns_exceeded"))
         self._warn_of_overridden(chat)
         opening = Opening(chat.conversation, chat.tools, chat.variables)
         try:
@@ -92,7 +107,7 @@ class Trace:
 
         # Of several calls that extend the same call, only the first can continue its sequence.
         sequences = self.episode.sequence_ids
-        sequence = sequences.index(extended) if extended in sequences else len(sequences)
+        sequence = sequences.index(extended.ids) if extended and extended.ids in sequences else len(sequences)
         self._add_messages(opening, turn.as_message(), starts_sequence=sequence == len(sequences))
         self.episode.add_turn(request.prompt, generation, turn, sequence)
         self.episode.explanation.limit = self._limit_of(call) if turn.finish == "length" else ""
@@ -101,14 +116,16 @@ class Trace:
 
         reply = Reply(f"chatcmpl-{request.seed:016x}", chat.model, turn, len(request.prompt), len(generation.tokens))
         if len(turn.calls) == len(written):  # Otherwise the tokens hold calls that will never be answered.
-            self._answered.append(_Answered(opening, reply, self.episode.ids))
+            replies = (extended.replies if extended else {}) | {len(opening.messages): reply}
+            self._answered.append(_Answered(opening, replies, self.episode.ids))
         return reply
 
-    def limit_behind(self, refusal: ApiError | None) -> str:
-        """Name the limit for which a call was refused, if that was the reason."""
-        return {TOO_LONG: self._token_limit, TOO_MANY: "env.max_turns"}.get((refusal and refusal.code) or "", "")
+    def _refusal_at(self, limit: str, refusal: ApiError) -> ApiError:
+        self.at_limits[limit] = refusal
+        self.last_limit = limit
+        return refusal
 
-    def formatter_for(self, opening: Opening) -> Formatter:
+    def _formatter_for(self, opening: Opening) -> Formatter:
         formatter = self.sampler.formatter
         if unread := unread_variables(formatter.format.chat_template, opening.variables):
             raise ApiError(f"The chat template takes no {unread[0]}. Remove it.", unread[0], "unsupported_parameter")
@@ -116,9 +133,9 @@ class Trace:
             _ = formatter.family.call_parser  # Raises if the model's format of tool calls cannot be parsed.
         return with_tools(formatter, self.start.prompt.record, opening.tools, opening.variables)
 
-    def _fitting_prompt(self, opening: Opening) -> tuple[list[int], list[int]]:
-        """Return the tokens that the call extends, and its whole prompt. A prompt is never shortened."""
-        formatter = self.formatter_for(opening)
+    def _fitting_prompt(self, opening: Opening) -> tuple[_Answered | None, list[int]]:
+        """Return the call that this one extends, and its whole prompt. A prompt is never shortened."""
+        formatter = self._formatter_for(opening)
         size = f"more than {self.max_tokens}"
         if sum(len(turn["content"]) for turn in opening.messages) <= LONGEST_TOKEN * self.max_tokens:
             for extended, prompt in self._prompts(opening, formatter):
@@ -128,32 +145,26 @@ class Trace:
                     return extended, prompt
                 size = str(len(prompt))
         # Frameworks recognise this error by its first words.
-        raise ApiError(
+        text = (
             f"This model's maximum context length is {self.max_tokens} tokens. However, your messages resulted in "
-            f"{size} tokens, which leaves no room for a reply. Please reduce the length of the messages.",
-            "messages",
-            TOO_LONG,
+            f"{size} tokens, which leaves no room for a reply. Please reduce the length of the messages."
         )
+        raise self._refusal_at(self._token_limit, ApiError(text, "messages", "context_length_exceeded"))
 
-    def _prompts(self, opening: Opening, formatter: Formatter) -> Iterator[tuple[list[int], list[int]]]:
+    def _prompts(self, opening: Opening, formatter: Formatter) -> Iterator[tuple[_Answered | None, list[int]]]:
         """Yield the prompt that extends an earlier call, if there is one, and then the messages rendered afresh.
 
         The second may fit where the first does not, since it lacks any reasoning that the agent has dropped.
         """
         history, added = _split_after_last_reply(opening.messages)
-        if added and (earlier := self._repeated_by(history, opening)):
+        earlier = next((call for call in reversed(self._answered) if call.is_repeated_by(history, opening)), None)
+        if added and earlier:
             with suppress(UserError):
                 ids = ids_after(earlier.ids[-1], added, formatter, self.sampler.eos_ids)
                 # A template may move a system message to the start of the conversation.
                 if all(survives(turn["content"], formatter.decode(ids)) for turn in added if turn["role"] == "system"):
-                    yield earlier.ids, earlier.ids + ids
-        yield [], formatter.new_turn_ids(opening.messages)
-
-    def _repeated_by(self, history: list[Message], opening: Opening) -> _Answered | None:
-        """Return the earlier call whose messages and reply are `history`, and which had the same tools."""
-        asked = Opening(history[:-1], opening.tools, opening.variables)
-        candidates = (call for call in reversed(self._answered) if call.opening == asked)
-        return next((call for call in candidates if call.reply.is_repeated_by(history[-1])), None)
+                    yield earlier, earlier.ids + ids
+        yield None, formatter.new_turn_ids(opening.messages)
 
     def _add_messages(self, opening: Opening, reply: Message, starts_sequence: bool) -> None:
         """Keep one transcript of all calls, in which each reply follows the messages that it answers."""

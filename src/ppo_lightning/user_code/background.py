@@ -22,6 +22,11 @@ from ppo_lightning.user_code.time_limit import TimedOut
 
 T = TypeVar("T")
 
+BLOCKS_LOOP = (
+    "An async function blocks without await, as requests.get, time.sleep and a plain OpenAI client do, and holds up "
+    "every episode. Make it a plain def, which gets a thread of its own."
+)
+
 
 def _start_loop() -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
@@ -80,17 +85,18 @@ async def _unless_abandoned(call: Coroutine[Any, Any, T]) -> T:
         waiting.cancel()
 
 
+def ping_user_loop() -> Future[None]:
+    """Return a future that is done as soon as the user's event loop is free."""
+    return asyncio.run_coroutine_threadsafe(asyncio.sleep(0), _user_loop())
+
+
 async def timed_out(timeout_s: float) -> Failure:
     """Return a late call's failure. Raise if the user's event loop is blocked, since later calls would fail too."""
-    ping = asyncio.run_coroutine_threadsafe(asyncio.sleep(0), _user_loop())
     try:
-        await asyncio.wait_for(asyncio.wrap_future(ping), max(timeout_s, 1))
+        await asyncio.wait_for(asyncio.wrap_future(ping_user_loop()), max(timeout_s, 1))
     except TimeoutError:
         _user_loop.cache_clear()
-        raise UserError(
-            "An async function blocks without await, as requests.get or time.sleep do, and holds up every episode. "
-            "Make it a plain def, which gets a thread of its own."
-        ) from None
+        raise UserError(BLOCKS_LOOP) from None
     return Failure.of(TimedOut(timeout_s))
 
 

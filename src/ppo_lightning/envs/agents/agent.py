@@ -5,8 +5,8 @@ import math
 import os
 import shutil
 import sys
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from copy import deepcopy
 from functools import partial
 from pathlib import Path
@@ -18,10 +18,11 @@ from ppo_lightning.config.envs import PROGRAMS_AT_ONCE, AgentSettings
 from ppo_lightning.config.rewards import RewardErrorSettings
 from ppo_lightning.data.record import Record
 from ppo_lightning.envs import protocol
-from ppo_lightning.envs.agents.program import Program
+from ppo_lightning.envs.agents.program import Program, reaping
 from ppo_lightning.envs.agents.server import Server
 from ppo_lightning.envs.base import Env
 from ppo_lightning.errors import UserError
+from ppo_lightning.user_code.background import in_background
 from ppo_lightning.user_code.calling import Failure
 from ppo_lightning.user_code.loading import load_function
 
@@ -56,6 +57,8 @@ class Agent(Env):
         self.name = "the agent " + (getattr(function, "__name__", "function") if function else "program")
         self.at_once = settings.concurrency or (sys.maxsize if function else PROGRAMS_AT_ONCE)
         self.server = Server()
+        self._marker: dict[str, str] = {}
+        """The environment variable by which the processes of a rollout's programs are found."""
 
     @property
     def may_give_rewards(self) -> bool:
@@ -75,16 +78,31 @@ class Agent(Env):
         return "It must send its requests to OPENAI_BASE_URL, with the key in OPENAI_API_KEY."
 
     def check_rows(self, records: Iterable[Record], has_other_reward: bool = True) -> None:
-        if self.function:
-            for record in records:
-                self._arguments(self.function, record, seed=0, key="")
+        if self.function is None:
+            return
+        arguments = None
+        for record in records:
+            arguments = self._arguments(self.function, record, seed=0, key="")
+        # Its client would send a whole rollout to some other server before the run stopped.
+        if arguments is not None and not {"base_url", "api_key"} <= arguments.keys() and self.on_error.score is None:
+            raise UserError(f"With its parameters, {self.name} can never call the policy. {self.how_to_call}")
+
+    @contextmanager
+    def serving(self, context: int | None) -> Iterator[None]:
+        """Let agents be launched and be answered. `context` is the most tokens in a call."""
+        with ExitStack() as stack:
+            if self.function is None:
+                self._marker = stack.enter_context(reaping())
+            in_background(self.server.open(context)).result()
+            stack.callback(lambda: in_background(self.server.close()).result())
+            yield
 
     def launch(self, record: Record, seed: int, key: str) -> Launch:
         if self.function:
             return Launch(partial(self.function, **deepcopy(self._arguments(self.function, record, seed, key))))
         # LangChain and LiteLLM read OPENAI_API_BASE first, and the user's own may name another server.
         variables = dict.fromkeys(("OPENAI_BASE_URL", "OPENAI_API_BASE"), self.server.base_url)
-        variables |= {"OPENAI_API_KEY": key, "PPO_LIGHTNING_SEED": str(seed)}
+        variables |= {"OPENAI_API_KEY": key, "PPO_LIGHTNING_SEED": str(seed), **self._marker}
         row = to_json({**record.row.fields}, inf_nan_mode="null", bytes_mode="base64", fallback=_plain) + b"\n"
         try:
             program = Program(self.settings.command, self.settings.cwd, variables, row)

@@ -26,7 +26,8 @@ class Reply(NamedTuple):
         turn = self.turn
         contents = {text.strip() for own in (turn.content, turn.text, turn.tagged) for text in (own, own + turn.stop)}
         return (
-            sent_back["content"].strip() in contents
+            sent_back["role"] == "assistant"
+            and sent_back["content"].strip() in contents
             and reasoning_in(sent_back).strip() in ("", turn.reasoning)
             and [call["function"] for call in sent_back.get("tool_calls", ())] == [x["function"] for x in turn.calls]
         )

@@ -21,7 +21,15 @@ SAMPLING_FIELDS = {
     "repetition_penalty": 1,
 }
 """The fields that the run's `sampling` settings override, each with the value at which it has no effect."""
-BOOKKEEPING_FIELDS = ("user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key")
+BOOKKEEPING_FIELDS = (
+    "user",
+    "metadata",
+    "store",
+    "service_tier",
+    "safety_identifier",
+    "prompt_cache_key",
+    "prompt_cache_retention",
+)
 """The fields that have no bearing on a completion, on OpenAI's servers either."""
 _CONSTRAINED = "the policy must be free to write any text, since that is the distribution that is trained"
 _UNSUPPORTED = {
@@ -42,7 +50,6 @@ class ApiError(Exception):
 
     def __init__(self, text: str, param: str | None = None, code: str | None = None, status: int = 400) -> None:
         super().__init__(text)
-        self.code = code
         self.status = status
         self.body = {"error": {"message": text, "type": "invalid_request_error", "param": param, "code": code}}
 
@@ -141,7 +148,7 @@ class ChatRequest(BaseModel):
     @classmethod
     def _check_choice(cls, choice: Any) -> Any:
         if choice not in ("auto", "none"):
-            raise ValueError(f'a call cannot be forced: {_CONSTRAINED}. Use "auto" or "none"')
+            raise ValueError(f'a call cannot be forced: {_CONSTRAINED}. Have the client send tool_choice="auto"')
         return choice
 
     @property
@@ -159,7 +166,8 @@ class ChatRequest(BaseModel):
 
     @property
     def sampling(self) -> dict[str, Any]:
-        return {name: value for name, value in (self.model_extra or {}).items() if name in SAMPLING_FIELDS}
+        asked = {name: value for name, value in (self.model_extra or {}).items() if name in SAMPLING_FIELDS}
+        return asked | {"top_k": 0} if asked.get("top_k") == -1 else asked  # To vLLM, both mean all tokens.
 
 
 def read_request(body: bytes) -> ChatRequest:

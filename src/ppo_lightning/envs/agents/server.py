@@ -31,8 +31,6 @@ class Client(Protocol):
 
 class Server:
     def __init__(self) -> None:
-        self.context: int | None = None
-        """The most tokens in a call, which `/v1/models` states."""
         self._clients: dict[str, Client] = {}
         """The agents that are running, by their keys."""
         self._port = 0
@@ -41,8 +39,9 @@ class Server:
     def base_url(self) -> str:
         return f"http://{HOST}:{self._port}/v1"
 
-    async def open(self) -> None:
+    async def open(self, context: int | None) -> None:
         """Listen on the same port as before, in case an agent has kept its client, or else on any free port."""
+        self._context = context
         _allow_many_files()
         _bypass_proxies()
         app = web.Application(middlewares=[self._guard], client_max_size=MOST_BYTES)
@@ -110,7 +109,7 @@ class Server:
         return web.json_response(self._model(request.match_info["name"]))
 
     def _model(self, name: str) -> dict[str, Any]:
-        return {"id": name, "object": "model", "created": CREATED, "owned_by": "user", "max_model_len": self.context}
+        return {"id": name, "object": "model", "created": CREATED, "owned_by": "user", "max_model_len": self._context}
 
 
 def dead_key() -> ApiError:

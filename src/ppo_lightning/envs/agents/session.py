@@ -1,6 +1,7 @@
 """One episode of an agent: its key, its calls that await an answer, and its time limit. It runs in the background."""
 
 import asyncio
+import inspect
 import math
 import time
 from concurrent.futures import Future
@@ -15,12 +16,18 @@ from ppo_lightning.envs.agents.requests import ApiError, ChatRequest
 from ppo_lightning.envs.agents.server import dead_key
 from ppo_lightning.envs.base import SLOW_SECONDS
 from ppo_lightning.errors import UserError
-from ppo_lightning.user_code.background import Caller, timed_out
+from ppo_lightning.user_code.background import BLOCKS_LOOP, Caller, ping_user_loop, timed_out
 from ppo_lightning.user_code.calling import Failure
 from ppo_lightning.user_code.stopping import GIVEN_UP, is_overdue
 
 MOST_REFUSALS = 100
 """An agent that has had this many calls refused in a row is taken to be in a loop, and is ended."""
+BLOCKING_SECONDS = 2
+"""An event loop that has not run during a call of this length is taken to be blocked by that call."""
+HUNG_UP = (
+    "a client has hung up before its reply was ready. A reply waits for a whole batch of calls, so raise the client's "
+    "timeout. The call is still trained on, and a retry gets its reply."
+)
 
 
 @dataclass
@@ -60,17 +67,21 @@ class Session:
             self._calls.append(call := Call(request))
             self._has_news.set()
         call.is_abandoned = False
-        earlier_refusal = self.last_refusal
+        ping = ping_user_loop() if inspect.iscoroutinefunction(self.agent.function) else None
+        began_at = time.monotonic()
         try:
             answer = await asyncio.shield(asyncio.wrap_future(call.answer))
         except asyncio.CancelledError:
             call.is_abandoned = True
+            if self.outcome is None:
+                self.agent.warn_once("hung up", f"{self.record.row.where}: {HUNG_UP}")
             raise
+        if ping and not ping.done() and time.monotonic() - began_at > BLOCKING_SECONDS:
+            self.agent.warn_once("blocks", BLOCKS_LOOP)
         if isinstance(answer, ApiError):
             self._refusals += 1
             raise answer
-        if self.last_refusal is earlier_refusal:  # Otherwise a parallel call was refused in the meantime.
-            self.last_refusal = None
+        self.last_refusal = None
         self._refusals = 0
         self._idle_s = 0.0
         return answer
@@ -94,7 +105,7 @@ class Session:
                 if self._idle_s >= limit:
                     self._end(await timed_out(limit))
         if self._refusals >= MOST_REFUSALS:
-            self._end(Failure(f"has had {MOST_REFUSALS} calls refused in a row, and was ended."))
+            self._end(Failure(f"has had {MOST_REFUSALS} calls refused in a row, and was ended: {self.last_refusal}"))
         await self._wait_for_quiet(quiet_s)
         return await self.further_calls(0)
 
