@@ -19,13 +19,18 @@ from tests.data.reading import THINKING, user
 from tests.helpers import formatter_for, read_jsonl
 
 PROBE = """
-import sys, torch, transformers as hf
+import sys
+sys.modules["kernels"] = None  # This optional package needs a newer huggingface_hub than transformers 4 allows.
+import torch, transformers as hf
 results = {}
 for folder in sys.argv[2:]:
     tokenizer = hf.AutoTokenizer.from_pretrained(folder)
     text = tokenizer.apply_chat_template([{"role": "user", "content": " the film was good" * 4}], tokenize=False)
     inputs = tokenizer(text, return_tensors="pt")
     model = hf.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    for layer in model.modules():
+        if "XIELU" in type(layer).__name__:  # transformers 4 keeps this activation's own weights in bf16.
+            layer.bfloat16().float()
     results[folder] = dict(inputs), model(**inputs, use_cache=False).logits.detach()
 torch.save(results, sys.argv[1])
 """

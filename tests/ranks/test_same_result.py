@@ -225,7 +225,8 @@ def test_reasons_and_info_of_every_ranks_episodes_are_logged(command, two_ranks,
 @pytest.mark.parametrize("stage", ["ppo", slow("sft")])
 def test_sources_give_the_same_rows_and_metrics_on_any_number_of_ranks(command, two_ranks, model, prompts, stage):
     job = [f"stage={stage}", f"model.name={model()}", "sampling.max_new_tokens=4", "data.val_size=1"]
-    job += [f"data.sources.a.train={prompts}", "data.sources.b.train=sample:reviews.txt", "data.sources.b.weight=2"]
+    first = prompts if stage == "ppo" else "sample:assistant.json"  # SFT needs completions.
+    job += [f"data.sources.a.train={first}", "data.sources.b.train=sample:reviews.txt", "data.sources.b.weight=2"]
     if stage == "ppo":
         job += ["ppo.rollout_size=3", "ppo.staleness=1", "data.sources.b.reward=length"]
         job += ["reward=function", f"reward.function={REWARDS}:variety"]

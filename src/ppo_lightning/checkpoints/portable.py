@@ -29,6 +29,8 @@ LOCAL_ROPE_KEYS = {
     "olmo3": ("rope_theta", None),
 }
 """For families with separate RoPEs for global and local layers, the keys that transformers 4 uses for their bases."""
+EARLIER_LAYER_TYPES = {"linear_attention": "mamba", "full_attention": "attention"}
+"""transformers 5 reads these names too."""
 
 
 def make_portable(folder: Path, formatter: Formatter, base: str) -> None:
@@ -64,8 +66,15 @@ def _add_earlier_keys(config: dict[str, Any]) -> None:
             _add_earlier_keys(inner)
     if config.get("dtype"):
         config["torch_dtype"] = config["dtype"]
-    if config.get("rope_parameters") and config["model_type"] in CONFIG_MAPPING:
+    model_type = config.get("model_type")
+    if model_type not in CONFIG_MAPPING:
+        return
+    if config.get("rope_parameters"):
         config |= _earlier_rope_keys(config["model_type"], config["rope_parameters"])
+    if (renamed := CONFIG_MAPPING[model_type].attribute_map.get("num_experts")) in config:
+        config["num_experts"] = config[renamed]
+    if model_type == "granitemoehybrid" and config.get("layer_types"):
+        config["layer_types"] = [EARLIER_LAYER_TYPES.get(kind, kind) for kind in config["layer_types"]]
 
 
 def _earlier_rope_keys(model_type: str, rope: dict[str, Any]) -> dict[str, Any]:
