@@ -8,12 +8,15 @@ from pathlib import Path
 
 import pytest
 import torch
+from lightning import Trainer
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch.utils.data import DataLoader
 
+from ppo_lightning import DataModule, PPOConfig, PPOModule
 from ppo_lightning.models.head import Head
 from tests.episodes import playing
 from tests.episodes.playing import FORGETFUL, call
-from tests.helpers import fit, ppo_module, read_jsonl, run_script, untimed, weights, write_jsonl
+from tests.helpers import QUIET, fit, ppo_module, read_jsonl, run_script, untimed, weights, write_jsonl
 
 CHATTER = f"{playing.__file__}:Chatter"
 
@@ -115,6 +118,16 @@ def test_model_that_sft_has_taught_a_call_uses_its_tool_in_ppo_and_in_a_chat(com
     assert (
         command("chat", "run=run", "sampling.temperature=0").out == f"assistant: {call()}\ntool: 5\nassistant: is 5\n"
     )
+
+
+def test_environment_that_is_passed_in_python_needs_no_prompts(roomy):
+    config = PPOConfig(model={"name": roomy}, env={}, sampling={"max_new_tokens": 2}, ppo={"rollout_size": 2})
+    module, rows = PPOModule(config, env=playing.Chatter), [{"episode": number} for number in range(4)]
+    trainer = Trainer(max_steps=1, limit_val_batches=0, accelerator="cpu", **QUIET)
+    trainer.fit(module, datamodule=DataModule(config, rows))
+    (predicted,) = trainer.predict(module, DataLoader(rows, batch_size=4, collate_fn=list))
+    assert {sample["prompt"][0]["content"] for sample in [*module.samples, *predicted]} <= {"yes", "a story"}
+    assert len(predicted) == 4
 
 
 def test_chat_plays_an_environments_episode_for_a_row(command, roomy, monkeypatch):

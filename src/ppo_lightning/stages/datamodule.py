@@ -60,11 +60,13 @@ class DataModule(LightningDataModule):
             return
         config = self.config
         spec = spec_of(config.stage)
-        module = self.trainer.lightning_module if self.trainer else None
+        module: Any = self.trainer.lightning_module if self.trainer else None
         splits = {}
         formatters = {}
         for name, reader in spec.readers(config, getattr(module, "source", None)).items():
             reader = replace(reader, given=self._rows[name], today=self._today)
+            if hasattr(module, "adapt_reader"):
+                reader = module.adapt_reader(reader)
             with naming_source(name):
                 splits[name] = self._read_split(reader)
             formatters[name] = reader.formatter

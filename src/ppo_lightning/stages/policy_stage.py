@@ -40,6 +40,10 @@ class PolicyStage(StoringStage[Config]):
     def environment(self) -> Environment | Agent | None:
         return None
 
+    def adapt_reader(self, reader: DataReader) -> DataReader:
+        """Return the reader that suits the objects which were passed in Python, and which the config cannot know of."""
+        return reader
+
     def predict_step(self, batch: Sequence[Any], batch_idx: int, dataloader_idx: int = 0) -> list[dict[str, Any]]:
         """Return a sample for each prompt. A batch has strings, dicts or lists of messages, as a DataModule takes."""
         if isinstance(batch, Mapping):
@@ -84,7 +88,7 @@ class PolicyStage(StoringStage[Config]):
             data = replace(data, chat_template=True)
         source = self.spec.reader(config, self.source).model  # With room for any soft prompt.
         reader = DataReader.for_prompts(data, source, sampling.max_new_tokens, getattr(config, "env", None))
-        reader = replace(reader, given={"data.train": rows} if rows else {})
+        reader = replace(self.adapt_reader(reader), given={"data.train": rows} if rows else {})
         with torch.inference_mode(False):
             if self.environment:
                 self.environment.load_models(config.model, self.placement)

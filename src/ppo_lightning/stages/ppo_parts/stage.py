@@ -12,6 +12,7 @@ from ppo_lightning.checkpoints.checkpoint import Checkpoint, PPOState
 from ppo_lightning.checkpoints.rollouts import restored_rollout, stored_rollout
 from ppo_lightning.config.base import with_values
 from ppo_lightning.config.stage_ppo import PPOConfig
+from ppo_lightning.data.reader import DataReader
 from ppo_lightning.engines.engine import Engine
 from ppo_lightning.engines.sampler import Sampler
 from ppo_lightning.envs.agents.agent import Agent
@@ -109,6 +110,10 @@ class PPOStage(PolicyStage[PPOConfig]):
     @cached_property
     def environment(self) -> Environment | Agent | None:
         return environment_for(self.config.env, self.config.reward_errors, self._given.env, self._given.tools)
+
+    def adapt_reader(self, reader: DataReader) -> DataReader:
+        """An environment that was passed in may write the prompts, as one in `env.factory` may."""
+        return replace(reader, reads="episode") if self._given.env else reader
 
     def prepare(self) -> None:
         if not hasattr(self, "task"):
