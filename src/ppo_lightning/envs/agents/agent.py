@@ -139,6 +139,8 @@ class Agent(Env):
 def _check_command(settings: AgentSettings) -> None:
     if not settings.command:
         raise UserError("env=agent needs an agent. Set env.agent=FILE.py:FUNCTION, or env.command=[PROGRAM,ARGUMENT].")
+    if sys.platform == "win32":
+        raise UserError("env.command needs process groups, which Windows lacks. Use env.agent, or run under WSL.")
     folder = Path(settings.cwd or ".")
     if not folder.is_dir():
         raise UserError(f"env.cwd={folder} is not a folder. Give the one in which env.command is to run.")

@@ -1,8 +1,8 @@
 """The OpenAI-compatible server. It runs on the background loop, and listens only while a rollout is being played."""
 
 import os
-import resource
 import secrets
+import sys
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any, Protocol
@@ -118,6 +118,10 @@ def dead_key() -> ApiError:
 
 
 def _allow_many_files() -> None:
+    if sys.platform == "win32":
+        return
+    import resource
+
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = MOST_OPEN_FILES if hard == resource.RLIM_INFINITY else min(MOST_OPEN_FILES, hard)
     if 0 <= soft < wanted:
