@@ -90,4 +90,7 @@ def test_pages_commands_succeed(command, model, page, monkeypatch):
             overrides.append(f"output_dir=run{number}")  # Runs that start in the same second would share a folder.
         result = command(name, *arguments, *overrides)
         assert "Traceback" not in result.err
-        assert name != "train" or "The model of step" in result.out
+        if "hardware.devices=4" in arguments:  # The ranks print from processes of their own.
+            assert json.loads(Path(f"run{number}/summary.json").read_text())["world_size"] == 4
+        else:
+            assert name != "train" or "The model of step" in result.out

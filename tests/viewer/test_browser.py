@@ -209,7 +209,7 @@ def test_runs_of_earlier_releases_show_what_they_have(show):
         copy_of_a_run(f"runs/{name}", run)
     for name, run in runs.items():
         view = show(name)
-        samples = read_jsonl(run / "samples.jsonl")
+        samples = [sample for log in run.glob("*samples.jsonl") for sample in read_jsonl(log)]
         expect(view.locator("footer")).to_contain_text(f"{len(samples)} samples")
         expect(view.locator(".detail h2")).to_have_count(min(len(samples), 1))
         for title, content in {
