@@ -1,6 +1,7 @@
 """Time the calculator recipe's rollout with `env.tools`, and as an ordinary agent on OpenAI's client.
 
-The two alternate in one process, on the same prompts. At temperature 0 they also write the same tokens.
+The two alternate in one process, on the same prompts. At temperature 0 they also write the same tokens, unless a
+call is malformed.
 """
 
 import argparse
