@@ -37,7 +37,7 @@ def test_front_door_leaves_a_whole_run_folder_and_a_quiet_terminal(ppo_job):
     assert [line["step"] for line in metrics] == [1, 2, 3]
     assert all(line.keys() >= REQUIRED for line in metrics)
     assert all(row.keys() >= {"step", "prompt", "completion", "reward"} for row in read_jsonl(run / "samples.jsonl"))
-    assert (summary["format_version"], summary["steps"], summary["world_size"]) == (6, 3, 1)
+    assert (summary["format_version"], summary["steps"], summary["world_size"]) == (7, 3, 1)
     assert summary["before"]["val/kl"] == pytest.approx(0, abs=1e-4)
     assert summary["after"]["val/reward"] == metrics[-1]["val/reward"]
     assert "before" in done.stdout and str(run / "model") in done.stdout
