@@ -67,13 +67,15 @@ def record(names):
 
 def numbers_of(run):
     """Return what a run has computed, without its timings."""
+    from tests.helpers import checkpoint  # It imports today's names, which the source that records may lack.
+
     numbers = {}
     for line in map(json.loads, (run / "metrics.jsonl").read_text().splitlines()):
         untimed = {name: x for name, x in line.items() if not name.startswith(("time/", "tokens/per_s"))}
         numbers |= {f"{name} at step {line['step']}": torch.tensor(float(x)) for name, x in untimed.items()}
     numbers |= load_file(next((run / "model").glob("*model.safetensors")))
     # Sorted, so that the comparison survives a change of the weights' names.
-    trained = torch.load(run / "checkpoints" / "last.ckpt")["state_dict"].values()
+    trained = checkpoint(run)["state_dict"].values()
     numbers["the checkpoint's weights"] = torch.cat([x.flatten().float() for x in trained]).sort().values
     return numbers
 
